@@ -1,0 +1,70 @@
+// A matrix product whose right-hand side is gathered a panel at a time, and never leaves the L1
+// cache: sums[o][p] += weights[o][k] * gathered[k][p], for one tile of pixels p.
+//
+// Vectors run across pixels and weights are broadcast, so weights need no packing, and a layer
+// with one output wastes no lanes.
+#pragma once
+
+#include <algorithm>
+
+#include "common/cpu/simd.h"
+
+namespace opgraft::OPGRAFT_ISA {
+
+template <class Real>
+class GatherGemm {
+ public:
+  static constexpr int kVectors = 3;
+  static constexpr int kPixels = kVectors * kLanes<Real>;
+  static constexpr int kMaxOutputs = 256;
+  using Row = Vec<Real>[kVectors];
+
+  Row sums[kMaxOutputs];
+
+  // gather(row) fills the next row of the right-hand side. It is called `depth` times.
+  template <class Gather>
+  void accumulate(const Real* weights, int64_t depth, int outputs, Gather gather) {
+    for (int64_t k = 0; k < depth; k += kPanelDepth) {
+      const int count = static_cast<int>(std::min<int64_t>(kPanelDepth, depth - k));
+      for (int i = 0; i < count; ++i) gather(panel_[i]);
+      multiply<kRegisterRows>(weights + k, depth, count, sums, outputs);
+    }
+  }
+
+ private:
+  static constexpr int kPanelDepth = 96;
+  // With kVectors, this fills the vector registers with sums.
+  static constexpr int kRegisterRows = kVectorBytes == 64 ? 8 : kVectorBytes == 32 ? 4 : 3;
+
+  template <int kRows>
+  void multiply(const Real* weights, int64_t stride, int count, Row* to, int outputs) const {
+    for (; outputs >= kRows; outputs -= kRows, to += kRows, weights += kRows * stride) {
+      multiply_rows<kRows>(weights, stride, count, to);
+    }
+    if constexpr (kRows > 1) multiply<kRows / 2>(weights, stride, count, to, outputs);
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void multiply_rows(const Real* weights, int64_t stride, int count,
+                                               Row* to) const {
+    Row sum[kRows] = {};
+    for (int k = 0; k < count; ++k) {
+      const Vec<Real> a = panel_[k][0], b = panel_[k][1], c = panel_[k][2];
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const Vec<Real> weight = splat(weights[r * stride + k]);
+        sum[r][0] += weight * a;
+        sum[r][1] += weight * b;
+        sum[r][2] += weight * c;
+      }
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      for (int v = 0; v < kVectors; ++v) to[r][v] += sum[r][v];
+    }
+  }
+
+  Row panel_[kPanelDepth];
+};
+
+}  // namespace opgraft::OPGRAFT_ISA

@@ -1,0 +1,123 @@
+// All inline PTX and vendor types. tests/emulator has a twin of this header, and of no other.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "core/dtype.h"
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define OPGRAFT_AMPERE 1
+#else
+#define OPGRAFT_AMPERE 0
+#endif
+
+namespace opgraft::cuda {
+
+// Whether bf16 and TF32 matrix instructions exist. Turing has only fp16 ones.
+__device__ __forceinline__ constexpr bool has_ampere_mma() { return OPGRAFT_AMPERE; }
+
+__device__ __forceinline__ float to_float(Half x) { return __half2float(__ushort_as_half(x.bits)); }
+
+__device__ __forceinline__ float to_float(BFloat16 x) {
+  return __uint_as_float(uint32_t{x.bits} << 16);
+}
+
+__device__ __forceinline__ Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
+
+__device__ __forceinline__ BFloat16 to_bfloat16(float x) {
+  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+}
+
+// The block's dynamic shared memory. Kernels use no other kind.
+__device__ __forceinline__ void* shared_bytes() {
+  extern __shared__ __align__(128) unsigned char dynamic_shared[];
+  return dynamic_shared;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a 16-byte copy to shared memory. If not `valid` it writes zeros and reads nothing.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool valid) {
+#if OPGRAFT_AMPERE
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
+#endif
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+#if OPGRAFT_AMPERE
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most kPending of this thread's groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_copies() {
+#if OPGRAFT_AMPERE
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// Lanes 8m to 8m + 7 name the 16-byte rows of matrix m. Lane l gets word l % 4 of row l / 4 of
+// each.
+__device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+__device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
+#if OPGRAFT_AMPERE
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+#define OPGRAFT_MMA(shape, type)                                   \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// c (16 x 8) += a (16 rows of 32 bytes) times the transpose of b (8 rows of 32 bytes), across the
+// warp. With g = lane / 4 and t = lane % 4: a holds word t of rows g and g + 8, then word t + 4 of
+// the same; b0 and b1 are words t and t + 4 of row g; c is columns 2t and 2t + 1 of rows g and
+// g + 8. T = float means TF32.
+template <class T>
+__device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0,
+                                    uint32_t b1) {
+#if OPGRAFT_AMPERE
+  if constexpr (std::is_same_v<T, Half>) {
+    OPGRAFT_MMA("m16n8k16", "f16");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    OPGRAFT_MMA("m16n8k16", "bf16");
+  } else {
+    OPGRAFT_MMA("m16n8k8", "tf32");
+  }
+#else
+  if constexpr (std::is_same_v<T, Half>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+          "{%0,%1,%2,%3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+  } else {
+    __trap();  // callers check has_ampere_mma()
+  }
+#endif
+}
+
+#undef OPGRAFT_MMA
+
+}  // namespace opgraft::cuda

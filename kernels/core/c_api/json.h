@@ -1,0 +1,18 @@
+// Descriptors and shape expressions as JSON, which is how Python reads them.
+#pragma once
+
+#include <string>
+
+#include "core/shapes.h"
+
+namespace opgraft {
+
+// {"cuda": ..., "cpu": ..., "ops": [...]}
+std::string describe_library();
+
+// {"inputs": [dims...], "outputs": [dims...], "dtypes": [...], "workspace": bytes}. A dimension is
+// a number, ["input", index, axis] or [operation, left, right].
+std::string describe_plan(const Shapes& shapes, const std::vector<DType>& output_types,
+                          size_t workspace);
+
+}  // namespace opgraft

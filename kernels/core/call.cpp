@@ -1,0 +1,86 @@
+#include "core/call.h"
+
+#include <strings.h>
+
+#include <cstdlib>
+
+namespace opgraft {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  Kernel Kernels::* kernel;
+};
+
+InstructionSet choose_instruction_set() {
+  std::vector<InstructionSet> usable = {{"baseline", &Kernels::baseline}};
+#ifdef OPGRAFT_WITH_X86
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    usable.push_back({"avx2", &Kernels::avx2});
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      usable.push_back({"avx512", &Kernels::avx512});
+    }
+  }
+#endif
+  const char* cap = std::getenv("OPGRAFT_CPU");
+  if (!cap || !*cap) return usable.back();
+  for (const InstructionSet& set : usable) {
+    if (strcasecmp(cap, set.name) == 0) return set;
+  }
+  require(strcasecmp(cap, "avx2") == 0 || strcasecmp(cap, "avx512") == 0,
+          "expected OPGRAFT_CPU to be baseline, avx2 or avx512, got ", cap);
+  return usable.back();
+}
+
+const InstructionSet& instruction_set() {
+  static const InstructionSet chosen = choose_instruction_set();
+  return chosen;
+}
+
+}  // namespace
+
+const char* cpu_instruction_set() { return instruction_set().name; }
+
+Problem Problem::checked(const Op& op, const Attrs& attrs, std::vector<Spec> inputs) {
+  std::vector<DType> types;
+  std::vector<std::optional<Extents>> extents;
+  for (const Spec& spec : inputs) {
+    types.push_back(spec.dtype);
+    extents.push_back(spec.dtype == DType::kAbsent ? std::nullopt : std::optional(spec.dims));
+    for (int64_t extent : spec.dims) require(extent >= 0, op.name, ": a dimension is not known");
+  }
+  Problem problem{&op, attrs, std::move(inputs), {}};
+  for (DType type : output_types(op, types)) problem.out.push_back({type, {}});
+  const Shapes shapes(op, attrs, extents);
+  for (size_t i = 0; i < problem.out.size(); ++i) {
+    for (const Dim& dim : shapes.outputs()[i]) problem.out[i].dims.push_back(dim.value());
+  }
+  return problem;
+}
+
+size_t Problem::workspace(Device device) const {
+  return op->workspace ? op->workspace(*this, device) : 0;
+}
+
+void run(const Call& call, Device device) {
+  const Op& op = *call.problem.op;
+  try {
+    const Kernel kernel =
+        device == Device::kCuda ? op.kernels.cuda : op.kernels.*instruction_set().kernel;
+    if (!kernel) {
+      fail(Fault::kRuntime, "this build has no CUDA kernels; reinstall opgraft with nvcc on PATH");
+    }
+    if (device == Device::kCuda && call.problem.data_type() == DType::kF64) {
+      fail(Fault::kType, "expected float32, float16 or bfloat16 on CUDA, got float64");
+    }
+    const std::vector<Spec>& out = call.problem.out;
+    if (std::any_of(out.begin(), out.end(), [](const Spec& spec) { return spec.count() > 0; })) {
+      kernel(call);
+    }
+  } catch (const Error& error) {
+    fail(error.fault, op.name, ": ", error.what());
+  }
+}
+
+}  // namespace opgraft

@@ -1,0 +1,26 @@
+// The one list of operators. Each is described in kernels/ops/<folder>/op.cpp.
+#include "core/op.h"
+
+#define OPGRAFT_OPERATORS(X)     \
+  X(tin_shift)                   \
+  X(temporal_interlace)          \
+  X(temporal_interlace_backward) \
+  X(batch_norm)                  \
+  X(batch_norm_add)              \
+  X(masked_conv2d)               \
+  X(masked_im2col)               \
+  X(masked_col2im)
+
+namespace opgraft {
+
+#define OPGRAFT_DECLARE(name) Op describe_##name();
+OPGRAFT_OPERATORS(OPGRAFT_DECLARE)
+
+const std::vector<Op>& registry() {
+#define OPGRAFT_DESCRIBE(name) describe_##name(),
+  // Never destroyed: hosts hold on to kernels and plugins while the process exits.
+  static const auto* ops = new std::vector<Op>{OPGRAFT_OPERATORS(OPGRAFT_DESCRIBE)};
+  return *ops;
+}
+
+}  // namespace opgraft

@@ -1,0 +1,33 @@
+#include "ops/tin_shift/op.h"
+
+namespace opgraft {
+namespace {
+
+void shapes(Shapes& s) {
+  const Dims& x = s.input(tin::kInput, 4, "[N, T, C, HW]");
+  const Dim groups = s.input(tin::kShift, 2, "[N, G]")[1];
+  s.expect(tin::kShift, {x[0], groups}, "[N, G]");
+  require(may_be_positive_multiple(x[2], groups), "expected the channel count to be a positive ",
+          "multiple of shift's ", groups, " groups, got ", x[2]);
+  s.output(x);
+}
+
+}  // namespace
+
+Op describe_tin_shift() {
+  return {
+      "tin_shift",
+      "OpgraftTinShift",
+      1,
+      "Moves each group of channels along time: `output[n, t, c] = input[n, t - shift[n, g], c]` "
+      "with `g = c // (C / G)`, and 0 where that frame is outside the clip.",
+      {{"input", Role::kData, "[N, T, C, HW]"},
+       {"shift", Role::kIndex, "[N, G]; G divides C; positive moves content later"}},
+      {{"output", Role::kData, "[N, T, C, HW]"}},
+      {},
+      shapes,
+      nullptr,
+      OPGRAFT_KERNELS(tin_shift)};
+}
+
+}  // namespace opgraft
