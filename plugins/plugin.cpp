@@ -1,0 +1,190 @@
+#include "plugin.h"
+
+#include "core/call.h"
+#include "host.h"
+
+namespace opgraft::trt {
+namespace {
+
+using namespace nvinfer1;
+using TrtDims = nvinfer1::Dims;
+
+constexpr std::pair<DataType, DType> kTypes[] = {
+    {DataType::kFLOAT, DType::kF32}, {DataType::kHALF, DType::kF16},
+    {DataType::kBF16, DType::kBF16}, {DataType::kINT32, DType::kI32},
+    {DataType::kINT64, DType::kI64},
+};
+
+DType from_trt(DataType type) {
+  for (const auto& [theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
+  }
+  return static_cast<DType>(-1);
+}
+
+DataType to_trt(DType type) {
+  for (const auto& [theirs, ours] : kTypes) {
+    if (ours == type) return theirs;
+  }
+  fail(Fault::kType, "TensorRT plugins cannot give ", name_of(type));
+}
+
+Spec spec_of(DataType type, const TrtDims& dims) {
+  return {from_trt(type), {dims.d, dims.d + dims.nbDims}};
+}
+
+const IDimensionExpr* build(const Dim& dim, const DimsExprs* inputs, IExprBuilder& builder) {
+  DimensionOperation operation;
+  switch (dim.kind()) {
+    case Dim::Kind::kConstant: return builder.constant(dim.value());
+    case Dim::Kind::kInput: return inputs[dim.input()].d[dim.axis()];
+    case Dim::Kind::kAdd: operation = DimensionOperation::kSUM; break;
+    case Dim::Kind::kSub: operation = DimensionOperation::kSUB; break;
+    case Dim::Kind::kMul: operation = DimensionOperation::kPROD; break;
+    case Dim::Kind::kDiv: operation = DimensionOperation::kFLOOR_DIV; break;
+    case Dim::Kind::kMin: operation = DimensionOperation::kMIN; break;
+    default: operation = DimensionOperation::kMAX;
+  }
+  return builder.operation(operation, *build(dim.left(), inputs, builder),
+                           *build(dim.right(), inputs, builder));
+}
+
+template <class Fn>
+int32_t status(Fn fn) noexcept {
+  return guarded<int32_t>(-1, [&] { return fn(), 0; });
+}
+
+class Plugin final : public IPluginV3,
+                     public IPluginV3OneCore,
+                     public IPluginV3OneBuild,
+                     public IPluginV3OneRuntime {
+ public:
+  Plugin(const Op& op, const Settings& settings)
+      : op_(op),
+        settings_(settings),
+        fields_(op, &settings),
+        signatures_(graph_signatures(op)),
+        version_(join(op.version)) {}
+
+  IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
+    if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
+    if (type == PluginCapabilityType::kRUNTIME) return static_cast<IPluginV3OneRuntime*>(this);
+    return static_cast<IPluginV3OneCore*>(this);
+  }
+  IPluginV3* clone() noexcept override {
+    return guarded<IPluginV3*>(nullptr, [&] { return new Plugin(op_, settings_); });
+  }
+
+  const char* getPluginName() const noexcept override { return op_.onnx_type; }
+  const char* getPluginVersion() const noexcept override { return version_.c_str(); }
+  const char* getPluginNamespace() const noexcept override { return kDomain; }
+
+  int32_t getNbOutputs() const noexcept override {
+    return static_cast<int32_t>(op_.outputs.size());
+  }
+
+  int32_t getOutputDataTypes(DataType* outputs, int32_t output_count, const DataType* inputs,
+                             int32_t input_count) const noexcept override {
+    return status([&] {
+      std::vector<DType> types;
+      for (int32_t i = 0; i < input_count; ++i) types.push_back(from_trt(inputs[i]));
+      types = output_types(op_, types);
+      for (int32_t i = 0; i < output_count; ++i) outputs[i] = to_trt(types.at(i));
+    });
+  }
+
+  int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t,
+                          DimsExprs* outputs, int32_t output_count,
+                          IExprBuilder& builder) noexcept override {
+    return status([&] {
+      std::vector<std::optional<Extents>> extents(input_count, Extents{});
+      for (int32_t i = 0; i < input_count; ++i) {
+        for (int32_t axis = 0; axis < inputs[i].nbDims; ++axis) {
+          const IDimensionExpr& dim = *inputs[i].d[axis];
+          extents[i]->push_back(dim.isConstant() ? dim.getConstantValue() : kUnknown);
+        }
+      }
+      const Shapes shapes(op_, settings_.attrs, extents);
+      for (int32_t i = 0; i < output_count; ++i) {
+        outputs[i].nbDims = 0;
+        for (const Dim& dim : shapes.outputs().at(i))
+          outputs[i].d[outputs[i].nbDims++] = build(dim, inputs, builder);
+      }
+    });
+  }
+
+  // Only the tensors up to `position` have been chosen yet.
+  bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
+                                 int32_t input_count, int32_t output_count) noexcept override {
+    const auto matches = [&](const Signature& types) {
+      if (types.size() != static_cast<size_t>(input_count + output_count)) return false;
+      for (int32_t i = 0; i <= position; ++i) {
+        if (from_trt(tensors[i].desc.type) != types[i]) return false;
+      }
+      return true;
+    };
+    return tensors[position].desc.format == TensorFormat::kLINEAR &&
+           std::any_of(signatures_.begin(), signatures_.end(), matches);
+  }
+
+  int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
+                          const DynamicPluginTensorDesc*, int32_t) noexcept override {
+    return status([&] {
+      std::vector<std::optional<Extents>> extents;
+      for (int32_t i = 0; i < input_count; ++i)
+        extents.push_back(spec_of(inputs[i].desc.type, inputs[i].desc.dims).dims);
+      Shapes(op_, settings_.attrs, extents);
+    });
+  }
+
+  // Dynamic dimensions are -1 in `desc`, so the bound comes from the profile's largest shapes.
+  size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t input_count,
+                          const DynamicPluginTensorDesc* outputs,
+                          int32_t output_count) const noexcept override {
+    return guarded<size_t>(0, [&] {
+      Problem largest{&op_, settings_.attrs, {}, {}};
+      for (int32_t i = 0; i < input_count; ++i)
+        largest.in.push_back(spec_of(inputs[i].desc.type, inputs[i].max));
+      for (int32_t i = 0; i < output_count; ++i)
+        largest.out.push_back(spec_of(outputs[i].desc.type, outputs[i].max));
+      return largest.workspace(Device::kCuda);
+    });
+  }
+
+  int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t input_count,
+                        const PluginTensorDesc*, int32_t) noexcept override {
+    return status([&] { problem(inputs, input_count); });
+  }
+
+  int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc*,
+                  const void* const* inputs, void* const* outputs, void* workspace,
+                  cudaStream_t stream) noexcept override {
+    return status([&] {
+      run({problem(input_descs, op_.inputs.size()), inputs, outputs, workspace, stream,
+           settings_.tf32},
+          Device::kCuda);
+    });
+  }
+
+  IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
+  const PluginFieldCollection* getFieldsToSerialize() noexcept override { return fields_.get(); }
+
+ private:
+  Problem problem(const PluginTensorDesc* inputs, size_t count) const {
+    std::vector<Spec> specs;
+    for (size_t i = 0; i < count; ++i) specs.push_back(spec_of(inputs[i].type, inputs[i].dims));
+    return Problem::checked(op_, settings_.attrs, std::move(specs));
+  }
+
+  const Op& op_;
+  const Settings settings_;
+  const Fields fields_;
+  const std::vector<Signature> signatures_;
+  const std::string version_;
+};
+
+}  // namespace
+
+IPluginV3* new_plugin(const Op& op, const Settings& settings) { return new Plugin(op, settings); }
+
+}  // namespace opgraft::trt
