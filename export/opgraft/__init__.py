@@ -1,0 +1,44 @@
+"""Kernels written once, for PyTorch, ONNX Runtime and TensorRT.
+
+Importing this package loads neither torch nor a runtime: each name is imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._errors import InputError, OpgraftError, UnavailableError, VerificationError
+from ._libraries import onnxruntime_library, tensorrt_library
+
+if TYPE_CHECKING:
+    from . import nn, ops
+    from .graph import to_onnx
+    from .runtime import build_engine, load
+
+    __version__: str
+
+__all__ = [
+    "InputError",
+    "OpgraftError",
+    "UnavailableError",
+    "VerificationError",
+    "build_engine",
+    "load",
+    "nn",
+    "onnxruntime_library",
+    "ops",
+    "tensorrt_library",
+    "to_onnx",
+]
+
+_SUBPACKAGES = ("graph", "nn", "ops", "runtime")
+_HOMES = {"to_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name in _SUBPACKAGES:
+        return import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module 'opgraft' has no attribute {name!r}")

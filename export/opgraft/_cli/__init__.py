@@ -1,0 +1,57 @@
+"""The `opgraft` command. Commands import what they need when they run, so that help is quick."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import typer
+
+from .._errors import OpgraftError
+from ._build import build
+from ._console import debugging
+from ._doctor import doctor
+from ._export import export
+from ._inspect import inspect
+from ._run import run
+
+_INTERRUPTED = 130
+
+app = typer.Typer(
+    help="Export PyTorch models to ONNX with opgraft's operators, build engines, and run them.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (export, build, run, inspect, doctor):
+    app.command()(_command)
+
+
+def _interrupt(*_: Any) -> None:
+    raise KeyboardInterrupt  # so that temporary files are removed
+
+
+def _fail(message: str, code: int) -> None:
+    print(f"opgraft: {' '.join(message.split())}", file=sys.stderr)
+    sys.exit(code)
+
+
+def main() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    signal.signal(signal.SIGTERM, _interrupt)
+    command = typer.main.get_command(app)
+    try:
+        code = command.main(sys.argv[1:] or ["--help"], "opgraft", standalone_mode=False)
+    except (OpgraftError, OSError) as error:
+        if debugging():
+            raise
+        _fail(str(error), 1)
+    except (KeyboardInterrupt, typer.Abort):
+        _fail("interrupted", _INTERRUPTED)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer's usage errors have no public base class
+            raise
+        _fail(f"{error.format_message()} See --help.", 2)
+    if code == _INTERRUPTED:
+        _fail("interrupted", code)
+    sys.exit(code or 0)

@@ -1,0 +1,66 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .._errors import require_module
+from .._files import require_distinct, require_file
+from . import _flags
+from ._console import Json, progress, show
+
+
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="MODULE:FACTORY, FILE.py:FACTORY or FILE.pt2. A factory takes no arguments, and "
+            "returns a module, (module, args) or (module, args, kwargs)."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A state dict or .safetensors file, loaded as weights only.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="A random example input.")
+    ] = None,
+    input: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="An example input.")
+    ] = None,
+    dynamic: Annotated[
+        list[str] | None, typer.Option(metavar="NAME:AXIS[=LABEL]", help="A dynamic dimension.")
+    ] = None,
+    output_names: Annotated[str | None, typer.Option(metavar="A,B", help="Output names.")] = None,
+    opset: Annotated[int | None, typer.Option(help="By default 18, or 22 for bfloat16.")] = None,
+    verify: Annotated[bool, typer.Option(help="Check the file against the model.")] = True,
+    tolerance: Annotated[
+        float | None, typer.Option(help="The relative L2 error that the check allows.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Export a PyTorch model to one ONNX file, and check it."""
+    shapes, axes = _flags.shapes("--shape", shape), _flags.dynamic_axes(dynamic)
+    arrays = _flags.arrays(input)
+    if checkpoint:
+        require_distinct(require_file(checkpoint), output)
+    with progress():
+        logging.getLogger("opgraft").info("Loading %s", source)
+        require_module("torch", "export")
+        from ..graph import to_onnx
+        from ._source import load_source
+
+        loaded = load_source(source, checkpoint, shapes, arrays, output)
+        report = to_onnx(
+            loaded.model,
+            loaded.args,
+            output,
+            kwargs=loaded.kwargs,
+            dynamic_shapes=loaded.dynamic_shapes(axes),
+            input_names=loaded.renamed,
+            output_names=[n.strip() for n in output_names.split(",")] if output_names else None,
+            opset=opset,
+            verify=verify,
+            tolerance=tolerance,
+        )
+    show(report, as_json)

@@ -1,0 +1,94 @@
+"""Captures a model's graph without changing the model."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental import _config as symbolic_config
+from torch.utils import _pytree as pytree
+
+from .._errors import InputError, summary
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: ExportedProgram
+    reference: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def leaves(self) -> list[Any]:
+        """The example's values, one for each of the program's user inputs."""
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+    def call(self, function: Callable[..., Any], leaves: list[Any]) -> Any:
+        """Calls `function` on copies of `leaves`, since a model may write to its inputs."""
+        copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(
+            copies, pytree.tree_structure((self.args, self.kwargs))
+        )
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def in_eval_mode(model: object) -> Iterator[None]:
+    if not isinstance(model, torch.nn.Module):
+        yield
+        return
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        if any(training for _, training in modes):
+            model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def sizes_of_one_stay_dynamic() -> Any:
+    """By default torch fixes any dimension that is 1 in the example, as a batch often is."""
+    return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def _where(error: Exception) -> str:
+    """The last line of the model's own code that ran."""
+    libraries = tuple(path + os.sep for path in [*torch.__path__, *sys.modules["opgraft"].__path__])
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if f.filename.endswith(".py") and not f.filename.startswith(libraries)]
+    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def capture(
+    model: torch.nn.Module | ExportedProgram,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    dynamic_shapes: Any,
+) -> Captured:
+    if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise InputError("an exported program has fixed which dimensions are dynamic")
+        if args is None and kwargs is None:
+            if not model.example_inputs:
+                raise InputError("the exported program has no example inputs; give some")
+            args, kwargs = model.example_inputs
+    elif not isinstance(model, torch.nn.Module):
+        raise InputError(f"expected a torch.nn.Module to export, got {type(model).__name__}")
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    kwargs = dict(kwargs or {})
+    if isinstance(model, ExportedProgram):
+        return Captured(model, model.module(), args, kwargs)
+    try:
+        dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
+        with torch.no_grad(), sizes_of_one_stay_dynamic():
+            program = torch.export.export(model, args, kwargs, dynamic_shapes=dims)
+    except Exception as error:  # the user's forward ran, and may raise anything
+        raise InputError(
+            f"torch.export cannot capture the model{_where(error)}: {summary(error)}"
+        ) from error
+    return Captured(program, model, args, kwargs)

@@ -1,0 +1,93 @@
+"""The steps of an export, in order."""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InputError, require_module
+from .._files import PathLike, publish, staging
+from .._native import DOMAIN
+from ..runtime._onnx_runner import onnxruntime
+from ._report import Check, ExportReport
+
+if TYPE_CHECKING:
+    import torch
+
+_log = logging.getLogger("opgraft")
+
+
+def _check_names(input_names: Sequence[str] | None, output_names: Sequence[str] | None) -> None:
+    if isinstance(input_names, str) or isinstance(output_names, str):
+        raise InputError("expected input_names and output_names to be lists, got a string")
+    names = [*(input_names or ()), *(output_names or ())]
+    if bad := [name for name, count in Counter(names).items() if count > 1 or not name]:
+        raise InputError(f"expected distinct, non-empty input and output names, got {bad[0]!r}")
+
+
+def to_onnx(
+    model: "torch.nn.Module | torch.export.ExportedProgram",
+    args: Any,
+    path: PathLike,
+    *,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset: int | None = None,
+    verify: bool = True,
+    tolerance: float | None = None,
+) -> ExportReport:
+    """Writes one ONNX file that runs anywhere, and runs our kernels where they are loaded.
+
+    `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`, and a string also names
+    a dynamic dimension. With an exported program, `args=None` takes its own example. The model is
+    exported in eval mode, and is left as it was.
+
+    With `verify`, the file is first run against the model, with and without our library, and at a
+    second shape if shapes are dynamic. `tolerance` is the relative L2 error allowed in each output.
+    `path` is replaced only when everything has passed.
+    """
+    for package in ("torch", "onnxscript", "onnx_ir"):
+        require_module(package, "export")
+    from ._capture import capture, in_eval_mode
+    from ._check import check_file
+    from ._lower import lower
+    from ._save import save
+
+    _check_names(input_names, output_names)
+    if tolerance is not None and not 0 <= tolerance < float("inf"):
+        raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
+    if verify:
+        onnxruntime()
+    target = Path(path)
+    with staging(target) as folder, in_eval_mode(model), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
+        _log.info("Capturing the model")
+        captured = capture(model, args, kwargs, dynamic_shapes)
+        _log.info("Converting to ONNX")
+        lowered = lower(captured.program, opset, input_names, output_names, dynamic_shapes)
+        _log.info("Writing the file")
+        staged = folder / target.name
+        weights = save(lowered, staged)
+        checks: list[Check] = []
+        notes = ["not checked against the model"]
+        if verify:
+            checks, notes = check_file(staged, captured, tolerance)
+        if weights:
+            publish(weights, weights := target.with_name(weights.name))
+        publish(staged, target)
+
+    graph = lowered.graph
+    return ExportReport(
+        target,
+        weights,
+        lowered.opset_imports[""],
+        [value.name or "" for value in graph.inputs],
+        [value.name or "" for value in graph.outputs],
+        dict(Counter(node.op_type for node in graph.all_nodes() if node.domain == DOMAIN)),
+        checks,
+        notes,
+    )

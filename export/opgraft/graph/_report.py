@@ -1,0 +1,45 @@
+"""What an export found."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime._runner import spell
+
+
+@dataclass(frozen=True)
+class Check:
+    """One run of the file against the PyTorch model."""
+
+    kernels: str
+    """"all" with our library, "none" on stock ONNX Runtime."""
+    shapes: dict[str, tuple[int, ...]]
+    error: float
+    """The largest relative L2 error of any output."""
+    tolerance: float
+
+    def __str__(self) -> str:
+        shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in self.shapes.items())
+        how = "our kernels" if self.kernels == "all" else "stock ONNX Runtime"
+        return f"{how} at {shapes}: error {self.error:.1e} (limit {self.tolerance:g})"
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    path: Path
+    weights_path: Path | None
+    """The file that holds the weights, if they are too large for the ONNX file."""
+    opset: int
+    inputs: list[str]
+    outputs: list[str]
+    nodes: dict[str, int]
+    """How many opgraft nodes there are of each type."""
+    checks: list[Check]
+    notes: list[str]
+
+    def __str__(self) -> str:
+        nodes = ", ".join(f"{count} {kind}" for kind, count in self.nodes.items())
+        lines = [f"{self.path}: opset {self.opset}, {nodes or 'no opgraft nodes'}"]
+        if self.weights_path:
+            lines.append(f"  weights are in {self.weights_path}")
+        lines += [f"  checked with {check}" for check in self.checks]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])

@@ -1,0 +1,48 @@
+"""Argument handling that several operators share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+IntPair = int | Sequence[int]
+
+
+def pair(op: str, name: str, value: IntPair) -> list[int]:
+    """Height and width, from one number or two."""
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if isinstance(value, str) or len(values) not in (1, 2):
+        raise ValueError(f"{op}: expected {name} to be an int or (height, width), got {value!r}")
+    return [values[0], values[-1]]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
+    """Parameters in one dtype that kernels take beside `data`: its own, or the wide one."""
+    target = wide(data.dtype)
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    if dtypes == {target} or dtypes == {data.dtype}:
+        return tensors
+    return [t.to(target) if t is not None and t.is_floating_point() else t for t in tensors]
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
+
+
+def runs_channels_last(tensor: Tensor) -> bool:
+    """ONNX has no strides, so in an export this layout would only add transposes."""
+    return not torch.compiler.is_exporting() and is_channels_last(tensor)
+
+
+def in_layout_of(input: Tensor, output: Tensor, ran_channels_last: bool) -> Tensor:
+    """An operator's result with channels second, and in memory as `input` is."""
+    if ran_channels_last:
+        return output.movedim(-1, 1)
+    if is_channels_last(input):
+        return output.movedim(1, -1).contiguous().movedim(-1, 1)
+    return output

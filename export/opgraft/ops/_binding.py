@@ -1,0 +1,135 @@
+"""The PyTorch adapter: turns a descriptor into `torch.ops.opgraft.<name>`."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._native import CPU, UNKNOWN, Op, Plan, TensorSpec, evaluate, library
+from ._autograd import Backward, register_gradient
+
+_LIBRARY = torch.library.Library("opgraft", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
+_CACHED_PLANS = 256  # for each operator
+_SCHEMA_TYPES = {"int": "int", "float": "float", "ints": "int[]"}
+
+# Kernels borrow torch's OpenMP threads. The lookup covers the libraries that torch links.
+_GOMP_PARALLEL = (
+    ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
+    or 0
+)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _schema(op: Op) -> str:
+    arguments = [f"Tensor{'' if arg.when_absent is None else '?'} {arg.name}" for arg in op.inputs]
+    arguments += [f"{_SCHEMA_TYPES[attr.type]} {attr.name}" for attr in op.attrs]
+    results = ", ".join(["Tensor"] * len(op.outputs))
+    results = results if len(op.outputs) == 1 else f"({results})"
+    return f"{op.name}({', '.join(arguments)}) -> {results}"
+
+
+def _refuse_devices(op: Op, tensors: Sequence[Any]) -> None:
+    first = tensors[0].device
+    for arg, tensor in zip(op.inputs, tensors, strict=True):
+        if tensor is not None and tensor.device != first:
+            raise ValueError(
+                f"{op.name}: expected {arg.name} on {first} like {op.inputs[0].name}, "
+                f"got {tensor.device}"
+            )
+
+
+def symbolic_plan(op: Op, args: Sequence[Any]) -> tuple[Plan, Callable[[list[Any]], list[Any]]]:
+    """Checks a call on fake tensors. Also gives a function that resolves the plan's shapes."""
+    tensors = args[: len(op.inputs)]
+    _refuse_devices(op, tensors)
+    specs: list[TensorSpec] = [
+        None
+        if tensor is None
+        else (dtype_name(tensor.dtype), [d if type(d) is int else UNKNOWN for d in tensor.shape])
+        for tensor in tensors
+    ]
+    shapes = [() if tensor is None else tensor.shape for tensor in tensors]
+    extremes: dict[str, Any] = {"min": torch.sym_min, "max": torch.sym_max}
+    plan = library().plan(op, specs, args[len(op.inputs) :])
+    return plan, lambda shape: [evaluate(dim, shapes, extremes) for dim in shape]
+
+
+def _fake(op: Op, *args: Any) -> Any:
+    plan, resolve = symbolic_plan(op, args)
+    outputs = tuple(
+        args[0].new_empty(resolve(shape), dtype=getattr(torch, dtype))
+        for shape, dtype in zip(plan.output_shapes, plan.output_dtypes, strict=True)
+    )
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _kernel(op: Op) -> Callable[..., Any]:
+    count = len(op.inputs)
+    has_lists = any(attr.type == "ints" for attr in op.attrs)
+
+    @functools.lru_cache(_CACHED_PLANS)
+    def planned(cuda: bool, attrs: tuple[Any, ...], *tensors: Any) -> tuple[Plan, list[Any]]:
+        specs = [tensor and (dtype_name(tensor[0]), tensor[1]) for tensor in tensors]
+        plan = library().plan(op, specs, attrs, cuda)
+        dtypes = [getattr(torch, dtype) for dtype in plan.output_dtypes]
+        return plan, list(zip(map(tuple, plan.output_shapes), dtypes, strict=True))
+
+    def run(*args: Any) -> Any:
+        device = args[0].device
+        specs: list[Any] = []
+        dense, pointers = [], []  # `dense` keeps any copies alive
+        for tensor in args[:count]:
+            if tensor is None:
+                specs.append(None)
+                pointers.append(0)
+                continue
+            if tensor.device != device:
+                _refuse_devices(op, args[:count])
+            dense.append(tensor := tensor.contiguous())
+            specs.append((tensor.dtype, tensor.shape))
+            pointers.append(tensor.data_ptr())
+        attrs = args[count:]
+        if has_lists:
+            attrs = tuple([tuple(value) if type(value) is list else value for value in attrs])
+        cuda = args[0].is_cuda
+        plan, results = planned(cuda, attrs, *specs)
+
+        outputs = []
+        for shape, dtype in results:
+            outputs.append(output := torch.empty(shape, dtype=dtype, device=device))
+            pointers.append(output.data_ptr())
+        workspace = 0
+        if plan.workspace:
+            scratch = torch.empty(plan.workspace, dtype=torch.uint8, device=device)
+            workspace = scratch.data_ptr()
+        if cuda:
+            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            tf32 = torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+            plan.launch(pointers, workspace, device.index, stream, tf32)
+        else:
+            plan.launch(pointers, workspace, CPU, 0, False, _GOMP_PARALLEL, torch.get_num_threads())
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    return run
+
+
+def define(name: str, backward: Backward | None = None, saves: Sequence[str] = ()) -> Any:
+    """Registers an operator, and gives its overload.
+
+    `backward(saved, *grads)` gives gradients for the leading inputs. `saved` has each attribute and
+    each tensor named in `saves`, and `saved.shapes` and `saved.needs` by input name.
+    """
+    op = library().ops[name]
+    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    kernel = _kernel(op)
+    for key in ("CPU", "CUDA"):
+        _LIBRARY.impl(name, kernel, key)
+    overload = getattr(torch.ops.opgraft, name).default
+    torch.library.register_fake(overload, functools.partial(_fake, op), lib=_LIBRARY)
+    register_gradient(_LIBRARY, overload, op, backward, saves)
+    return overload

@@ -1,0 +1,17 @@
+"""Running ONNX files and engines, and building engines. Nothing here imports torch."""
+
+from ._arrays import DeviceArray
+from ._build import BuildReport, build_engine
+from ._load import load
+from ._placement import Placement
+from ._runner import Runner, TensorInfo
+
+__all__ = [
+    "BuildReport",
+    "DeviceArray",
+    "Placement",
+    "Runner",
+    "TensorInfo",
+    "build_engine",
+    "load",
+]

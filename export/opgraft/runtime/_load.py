@@ -1,0 +1,63 @@
+"""Opens an ONNX file or an engine."""
+
+import re
+
+from .._errors import InputError, UnavailableError, require_choice
+from .._files import PathLike, require_file
+from . import _cuda
+from ._engine_runner import EngineRunner
+from ._onnx_runner import OnnxRunner, why_no_cuda_provider
+from ._placement import KERNELS
+from ._runner import Runner
+from ._tensorrt import engine_backend
+
+
+def _ordinal(device: str) -> int | None:
+    parsed = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
+    if not parsed:
+        raise InputError(f"expected device to be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    return int(parsed[1]) if parsed[1] else None
+
+
+def onnx_device(device: str) -> _cuda.Gpu | None:
+    """The GPU that ONNX Runtime is to use, or None for the CPU."""
+    ordinal = _ordinal(device)
+    if device == "cpu":
+        return None
+    if not (reason := why_no_cuda_provider()):
+        return _cuda.Gpu(ordinal, primary=True)
+    if device != "auto":
+        raise UnavailableError(reason)
+    return None
+
+
+def load(
+    path: PathLike,
+    *,
+    device: str = "auto",
+    kernels: str = "auto",
+    threads: int | None = None,
+    tf32: bool = True,
+) -> Runner:
+    """Opens an .onnx file in ONNX Runtime, or an .engine in the TensorRT that built it.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". The rest apply to ONNX files, as an engine fixes
+    them when it is built. `kernels` is "auto" for the faster of kernel and body at each node, "all"
+    or "none". `threads` limits the CPU threads. `tf32=False` asks for true fp32 products on a GPU.
+    """
+    file = require_file(path)
+    require_choice("kernels", kernels, KERNELS)
+    if threads is not None and threads < 1:
+        raise InputError(f"expected threads to be at least 1, got {threads}")
+    backend = engine_backend(file)
+    if backend is None:
+        return OnnxRunner(file, onnx_device(str(device)), kernels, threads, tf32)
+    if str(device) == "cpu":
+        raise InputError(
+            f"{file} is an engine, which runs only on a GPU; load the .onnx file instead"
+        )
+    if kernels != "auto":
+        raise InputError(
+            "an engine's kernels are chosen when it is built; pass kernels to the build"
+        )
+    return EngineRunner(file, backend, _cuda.Gpu(_ordinal(str(device))))

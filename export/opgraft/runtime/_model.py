@@ -1,0 +1,81 @@
+"""Reading and walking ONNX files. External weights stay on disk."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from .._errors import InputError
+from .._native import DOMAIN
+from ._runner import TensorInfo
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attr.g for attr in node.attribute if attr.HasField("g")]
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """A graph and all that are nested in it."""
+    yield graph
+    for node in graph.node:
+        for nested in subgraphs(node):
+            yield from graphs(nested)
+
+
+def our_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for graph in graphs(model.graph) for node in graph.node if node.domain == DOMAIN]
+
+
+def our_functions(model: onnx.ModelProto) -> dict[str, onnx.FunctionProto]:
+    return {function.name: function for function in model.functions if function.domain == DOMAIN}
+
+
+def _check_external_weights(model: onnx.ModelProto, path: Path) -> None:
+    for graph in graphs(model.graph):
+        for tensor in filter(external_data_helper.uses_external_data, graph.initializer):
+            info = external_data_helper.ExternalDataInfo(tensor)
+            file = path.parent / info.location
+            if not file.is_file():
+                raise InputError(f"{path} keeps its weights in {file}, which is missing")
+            if file.stat().st_size < (info.offset or 0) + (info.length or 0):
+                raise InputError(f"{file} is truncated: it ends before the weight {tensor.name}")
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    damaged = f"{path} is truncated or is not an ONNX file"
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise InputError(f"{damaged}: it does not parse") from error
+    # A file cut between two fields still parses. The opsets and functions come last.
+    if not model.graph.output or not model.opset_import:
+        raise InputError(f"{damaged}: it has no {'opsets' if model.graph.output else 'graph'}")
+    if missing := {node.op_type for node in our_nodes(model)} - set(our_functions(model)):
+        raise InputError(f"{path} is truncated: it has no body for {', '.join(sorted(missing))}")
+    _check_external_weights(model, path)
+    return model
+
+
+def _describe(value: onnx.ValueInfoProto) -> TensorInfo:
+    if not value.type.HasField("tensor_type"):
+        raise InputError(
+            f"expected the model's inputs and outputs to be tensors; {value.name} is not"
+        )
+    tensor = value.type.tensor_type
+    dims = (
+        d.dim_value if d.HasField("dim_value") else d.dim_param or "?" for d in tensor.shape.dim
+    )
+    return TensorInfo(
+        value.name,
+        onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type),
+        tuple("?" if d == -1 else d for d in dims) if tensor.HasField("shape") else None,
+    )
+
+
+def interface(model: onnx.ModelProto) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """The inputs that must be fed, and the outputs."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [_describe(value) for value in model.graph.input if value.name not in weights]
+    return inputs, [_describe(value) for value in model.graph.output]

@@ -1,0 +1,182 @@
+"""Runs ONNX files in ONNX Runtime."""
+
+import ctypes
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from .._errors import InputError, OpgraftError, UnavailableError, require_module, summary
+from .._libraries import onnxruntime_library
+from . import _cuda
+from ._arrays import BFLOAT16, Array, DeviceArray
+from ._inline import inline
+from ._model import interface, read_model
+from ._placement import bodies, place
+from ._runner import Runner
+
+_CUDA_PROVIDER = "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # errors come as exceptions, and need not be printed as well
+
+
+def onnxruntime() -> Any:
+    return require_module("onnxruntime", "cpu] or [gpu")
+
+
+def why_no_cuda_provider() -> str:
+    if _CUDA_PROVIDER not in onnxruntime().get_available_providers():
+        return (
+            "this ONNX Runtime has no CUDA provider; uninstall onnxruntime and install opgraft "
+            "with its [gpu] extra"
+        )
+    return _cuda.why_no_gpu()
+
+
+@contextmanager
+def _translated(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OpgraftError:
+        raise
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
+        text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", summary(error))
+        kind = InputError if type(error).__name__.startswith("Invalid") else OpgraftError
+        raise kind(f"ONNX Runtime failed {doing}: {text}") from error
+
+
+def _element_type(array: Array) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
+
+
+def _host_value(array: NDArray[Any]) -> Any:
+    """The value borrows the array's memory."""
+    values = onnxruntime().OrtValue
+    if array.dtype == BFLOAT16:
+        return values.ortvalue_from_numpy_with_onnx_type(
+            array.view(np.uint16), _element_type(array)
+        )
+    return values.ortvalue_from_numpy(array)
+
+
+def _host_array(value: Any) -> NDArray[Any]:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
+    array = np.empty(value.shape(), dtype)
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+class OnnxRunner(Runner):
+    backend = "onnxruntime"
+
+    def __init__(
+        self,
+        source: Path | onnx.ModelProto,
+        gpu: _cuda.Gpu | None = None,
+        kernels: str = "auto",
+        threads: int | None = None,
+        tf32: bool = True,
+    ) -> None:
+        """A model given in memory is consumed."""
+        ort = onnxruntime()
+        model = read_model(source) if isinstance(source, Path) else source
+        self._gpu = gpu
+        self.inputs, self.outputs = interface(model)
+        self.nodes = place(model, kernels, "cuda" if gpu else "cpu")
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads or 0
+        as_bodies = bodies(self.nodes)
+        content: str | bytes = str(source)
+        if len(as_bodies) < len(self.nodes):
+            options.register_custom_ops_library(onnxruntime_library())
+        # With the library loaded, a node runs as its body only if it has been replaced by it.
+        if mixed := 0 < len(as_bodies) < len(self.nodes):
+            inline(model, as_bodies)
+        if mixed or not isinstance(source, Path):
+            content = model.SerializeToString()
+        if mixed and isinstance(source, Path):
+            folder = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(folder, str(source.resolve().parent))
+        del model
+
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if gpu:
+            ort.preload_dlls()
+            providers.insert(0, (_CUDA_PROVIDER, {"device_id": gpu.ordinal, "use_tf32": int(tf32)}))
+        with _translated(f"to load {source if isinstance(source, Path) else 'the model'}"):
+            self._session = ort.InferenceSession(content, options, providers, enable_fallback=0)
+        if gpu and _CUDA_PROVIDER not in self._session.get_providers():
+            raise UnavailableError(
+                "ONNX Runtime could not start its CUDA provider; install the CUDA and cuDNN "
+                'libraries that it needs (onnxruntime-gpu[cuda,cudnn]), or pass device="cpu"'
+            )
+        self._has_bfloat16 = any(i.dtype == BFLOAT16 for i in [*self.inputs, *self.outputs])
+
+    def _run(
+        self,
+        feeds: Mapping[str, Array],
+        names: Sequence[str],
+        into: Mapping[str, Array],
+        on_device: bool,
+        stream: int | None,
+    ) -> dict[str, Array]:
+        feeds = {
+            name: np.asarray(array, order="C") if isinstance(array, np.ndarray) else array
+            for name, array in feeds.items()
+        }
+        with _translated("to run the model"):
+            if self._gpu and (on_device or into):
+                return self._run_bound(self._gpu, feeds, names, into, on_device, stream)
+            if not self._has_bfloat16:
+                return dict(zip(names, self._session.run(names, feeds), strict=True))
+            values = {name: _host_value(np.asarray(array)) for name, array in feeds.items()}
+            results = self._session.run_with_ort_values(names, values)
+            return dict(zip(names, map(_host_array, results), strict=True))
+
+    def _run_bound(
+        self,
+        gpu: _cuda.Gpu,
+        feeds: Mapping[str, Array],
+        names: Sequence[str],
+        into: Mapping[str, Array],
+        on_device: bool,
+        stream: int | None,
+    ) -> dict[str, Array]:
+        """The session has a stream of its own, and waits for it before it returns."""
+        if stream is not None:
+            _cuda.call("cuStreamSynchronize", stream)
+        binding = self._session.io_binding()
+
+        def place_of(array: DeviceArray) -> tuple[Any, ...]:
+            # An empty array has no address, and ONNX Runtime insists on one.
+            return "cuda", gpu.ordinal, _element_type(array), array.shape, array.pointer or 256
+
+        for name, array in feeds.items():
+            if isinstance(array, DeviceArray):
+                binding.bind_input(name, *place_of(array))
+            else:
+                binding.bind_ortvalue_input(name, _host_value(array))
+        for name in names:
+            if isinstance(destination := into.get(name), DeviceArray):
+                binding.bind_output(name, *place_of(destination))
+            else:
+                binding.bind_output(name, *(("cuda", gpu.ordinal) if on_device else ("cpu",)))
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+        results: dict[str, Array] = {}
+        for name, value in zip(names, binding.get_outputs(), strict=True):
+            if value.device_name() == "cpu":
+                results[name] = _host_array(value)
+                continue
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
+            owner = (value, binding, self._session)
+            results[name] = DeviceArray(value.data_ptr(), tuple(value.shape()), dtype, gpu, owner)
+        return results

@@ -1,0 +1,152 @@
+"""What every runner does around its runtime: checking arrays against the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._errors import InputError
+from . import _cuda
+from ._arrays import Array, DeviceArray, as_array, stream_handle
+
+if TYPE_CHECKING:
+    from ._placement import Placement
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A dynamic dimension is a string, and an unknown rank is None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.shape is None else spell(self.shape)
+        return f"{self.name}: {self.dtype} {shape}"
+
+
+def spell(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def check_shape(info: TensorInfo, shape: Sequence[int]) -> None:
+    if info.shape is not None and (
+        len(shape) != len(info.shape)
+        or any(
+            want != got for want, got in zip(info.shape, shape, strict=True) if type(want) is int
+        )
+    ):
+        raise InputError(f"expected {info.name} of shape {spell(info.shape)}, got {spell(shape)}")
+
+
+def check_names(kind: str, given: Sequence[str], infos: Sequence[TensorInfo]) -> None:
+    known = [info.name for info in infos]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(
+            f"the model has no {kind} {unknown[0]!r}; its {kind}s are {', '.join(known)}"
+        )
+
+
+def check_destination(name: str, array: Array, shape: Sequence[int]) -> None:
+    if array.shape != tuple(shape):
+        raise InputError(
+            f"expected the array for {name} of shape {spell(shape)}, got {spell(array.shape)}"
+        )
+
+
+class Runner(ABC):
+    """A loaded ONNX file or engine. It may be shared between threads."""
+
+    backend: str
+    """"onnxruntime", "tensorrt" or "tensorrt_rtx"."""
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    nodes: "Sequence[Placement]" = ()
+    """How each opgraft node of an ONNX file runs."""
+    _gpu: _cuda.Gpu | None = None
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self._gpu.ordinal}" if self._gpu else "cpu"
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | Mapping[str, Any] | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        """Runs the model on numpy arrays, or on torch, CuPy or PyCUDA device arrays.
+
+        `outputs` names the results wanted, or maps those names to arrays to fill. New results are
+        `DeviceArray`s if any input was on the device, and otherwise numpy arrays.
+
+        Without `stream`, the call waits for all earlier work on the device and for its own. With
+        one, it is ordered after the work on that stream, and device results are ready in its order.
+        """
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"expected inputs as a dict by name, got {type(inputs).__name__}")
+        check_names("input", list(inputs), self.inputs)
+        if missing := [str(info) for info in self.inputs if info.name not in inputs]:
+            raise InputError(f"missing input {'; '.join(missing)}")
+        if isinstance(outputs, str):
+            outputs = [outputs]
+        names = [info.name for info in self.outputs] if outputs is None else list(outputs)
+        check_names("output", names, self.outputs)
+        if not names:
+            raise InputError("expected outputs to name at least one output")
+        given = outputs if isinstance(outputs, Mapping) else {}
+        if stream is not None and self._gpu is None:
+            raise InputError("a stream was given, but this runner is on the CPU")
+
+        with self._gpu.current() if self._gpu else nullcontext():
+            feeds = {info.name: self._checked(info, inputs[info.name]) for info in self.inputs}
+            into = {
+                i.name: self._destination(i, given[i.name]) for i in self.outputs if i.name in given
+            }
+            handle = None if stream is None else stream_handle(stream)
+            borrowed = [a for a in [*feeds.values(), *into.values()] if isinstance(a, DeviceArray)]
+            if borrowed and handle is None:
+                _cuda.call("cuCtxSynchronize")
+            elif borrowed:
+                for producer in {array._stream for array in borrowed} - {None, handle}:
+                    _cuda.call("cuStreamSynchronize", producer)
+            on_device = any(isinstance(array, DeviceArray) for array in feeds.values())
+            results = self._run(feeds, names, into, on_device, handle)
+
+        for name, destination in into.items():
+            if isinstance(destination, np.ndarray):
+                result = results[name]
+                check_destination(name, destination, result.shape)
+                destination[...] = result.numpy() if isinstance(result, DeviceArray) else result
+        return {name: given[name] if name in given else results[name] for name in names}
+
+    def _checked(self, info: TensorInfo, value: Any) -> Array:
+        array = as_array(info.name, value, self._gpu)
+        if array.dtype != info.dtype:
+            raise InputError(f"expected {info.name} to be {info.dtype}, got {array.dtype}")
+        check_shape(info, array.shape)
+        return array
+
+    def _destination(self, info: TensorInfo, value: Any) -> Array:
+        array = self._checked(info, value)
+        if isinstance(array, np.ndarray) and (
+            isinstance(value, Sequence) or not array.flags.writeable
+        ):
+            raise InputError(f"expected a writable array for output {info.name}")
+        return array
+
+    @abstractmethod
+    def _run(
+        self,
+        feeds: Mapping[str, Array],
+        names: Sequence[str],
+        into: Mapping[str, Array],
+        on_device: bool,
+        stream: int | None,
+    ) -> dict[str, Array]:
+        """Gives the named outputs. Those with a device array in `into` are written there."""
