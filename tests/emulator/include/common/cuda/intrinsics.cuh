@@ -1,0 +1,88 @@
+// The host twin of kernels/common/cuda/intrinsics.cuh. Fragment layouts follow the PTX manual's
+// sections on mma.m16n8k16, mma.m16n8k8 and ldmatrix.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "core/dtype.h"
+
+namespace opgraft::cuda {
+
+template <class To, class From>
+To bits_as(const From& from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline bool has_ampere_mma() { return emulator::state.ampere; }
+
+inline float to_float(Half x) { return bits_as<_Float16>(x); }
+inline float to_float(BFloat16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
+inline Half to_half(float x) { return bits_as<Half>(static_cast<_Float16>(x)); }
+
+inline BFloat16 to_bfloat16(float x) {
+  const uint32_t bits = bits_as<uint32_t>(x);
+  return {static_cast<uint16_t>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+inline void* shared_bytes() { return emulator::shared_memory(); }
+
+inline void copy_async(void* to, const void* from, bool valid) {
+  const uint4 value = valid ? *static_cast<const uint4*>(from) : uint4{};
+  if (has_ampere_mma()) return emulator::start_copy(to, value);
+  *static_cast<uint4*>(to) = value;
+}
+
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int kPending>
+void wait_copies() {
+  emulator::wait_copies(kPending);
+}
+
+inline void load_matrices(uint32_t (&r)[4], const void* row) {
+  const uint4 own = *static_cast<const uint4*>(row);
+  const emulator::Slot* rows = emulator::exchange(&own, sizeof own);
+  const int lane = emulator::lane();
+  for (int m = 0; m < 4; ++m)
+    r[m] = emulator::in_slot<uint32_t[4]>(rows, 8 * m + lane / 4)[lane % 4];
+}
+
+inline uint32_t round_to_tf32(uint32_t bits) {
+  return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & 0xffffe000;
+}
+
+template <class T>
+__attribute__((no_sanitize("address", "undefined"))) void mma(float (&c)[4], const uint32_t (&a)[4],
+                                                              uint32_t b0, uint32_t b1) {
+  if (!std::is_same_v<T, Half> && !has_ampere_mma()) emulator::report("Turing has no such mma");
+  constexpr int kPerWord = 4 / sizeof(T);
+  using Fragments = float[6][kPerWord];
+  Fragments own;
+  const uint32_t words[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  for (int w = 0; w < 6; ++w) {
+    if constexpr (kPerWord == 1) {
+      own[w][0] = bits_as<float>(words[w] & 0xffffe000);  // the hardware ignores the low bits
+    } else {
+      for (int e = 0; e < 2; ++e)
+        own[w][e] = to_float(T{static_cast<uint16_t>(words[w] >> 16 * e)});
+    }
+  }
+  const emulator::Slot* all = emulator::exchange(&own, sizeof own);
+  const int g = emulator::lane() / 4, t = emulator::lane() % 4;
+  for (int i = 0; i < 4; ++i) {
+    const int lower = i / 2, column = 2 * t + i % 2;
+    for (int word = 0; word < 8; ++word) {
+      const Fragments& left = emulator::in_slot<Fragments>(all, 4 * g + word % 4);
+      const Fragments& right = emulator::in_slot<Fragments>(all, 4 * column + word % 4);
+      for (int e = 0; e < kPerWord; ++e)
+        c[i] += left[word / 4 * 2 + lower][e] * right[4 + word / 4][e];
+    }
+  }
+  ++emulator::state.mma_calls;
+}
+
+}  // namespace opgraft::cuda
+
+#define OPGRAFT_AMPERE 1

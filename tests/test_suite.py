@@ -1,0 +1,61 @@
+"""Every case, on every back end, in every dtype."""
+
+import onnx
+import pytest
+
+import opgraft
+from opgraft._native import library
+
+from .cases import BAD, CASES, OPERATORS, find
+from .support import backends
+from .support.backends import BACKENDS
+
+
+def test_every_operator_has_cases():
+    assert set(OPERATORS) == set(library().ops)
+
+
+def runs():
+    for backend in BACKENDS:
+        for case in CASES:
+            for signature in backend.signatures(case):
+                name = f"{backend.name}-{case}-{'+'.join(dict.fromkeys(signature))}"
+                yield pytest.param(
+                    backend, case, signature, id=name, marks=[pytest.mark.gpu] * backend.gpu
+                )
+
+
+@pytest.mark.parametrize(("backend", "case", "signature"), list(runs()))
+def test_case(backend, case, signature):
+    inputs = case.inputs(signature, graph=backend.graph)
+    case.check(inputs, backend.run(case, inputs), signature)
+
+
+@pytest.mark.parametrize("case", BAD, ids=str)
+def test_pytorch_refuses(case):
+    with pytest.raises(ValueError, match=f"^{case.op.name}: expected .*{case.message}"):
+        backends.pytorch(case, case.inputs(case.op.signatures[0]))
+
+
+BAD_NODES = [case for case in BAD if case.op.onnx_type]
+
+
+@pytest.mark.parametrize("case", BAD_NODES, ids=str)
+def test_plugin_refuses(case):
+    with pytest.raises(ValueError, match=case.message):
+        backends.plugin(case, case.inputs(case.op.signatures[0], graph=True), dynamic=False)
+
+
+@pytest.mark.parametrize("case", BAD_NODES, ids=str)
+def test_onnxruntime_refuses(case, tmp_path):
+    good, signature = find(case.op.name, "small"), case.op.signatures[0]
+    model = backends.model_of(good, good.inputs(signature, graph=True))
+    for value in [*model.graph.input, *model.graph.output]:
+        value.type.tensor_type.ClearField("shape")
+    for attr in model.graph.node[0].attribute:
+        if attr.name in case.attrs:
+            attr.CopyFrom(onnx.helper.make_attribute(attr.name, case.attrs[attr.name]))
+    onnx.save(model, tmp_path / "bad.onnx")
+    feeds = backends.feeds_of(case, case.inputs(signature, graph=True))
+    with pytest.raises(opgraft.OpgraftError, match=case.message):
+        opgraft.load(tmp_path / "bad.onnx", device="cpu", kernels="all").run(feeds)
