@@ -10,6 +10,7 @@
 #else
 #define OPGRAFT_PORTABLE inline
 #endif
+#define OPGRAFT_DEVICE __device__ __forceinline__
 
 namespace opgraft {
 

@@ -149,10 +149,7 @@ const Slot* exchange(const void* value, size_t size) {
   return set;
 }
 
-void start_copy(void* to, const uint4& value) {
-  *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
-  current().open_copies.emplace_back(to, value);
-}
+void start_copy(void* to, const uint4& value) { current().open_copies.emplace_back(to, value); }
 
 void commit_copies() {
   current().copy_groups.push_back(std::move(current().open_copies));

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -88,7 +89,7 @@ def _default_output_names(program: ExportedProgram, input_names: Sequence[str] |
     for path, result in pytree.tree_flatten_with_path(results)[0]:
         if result is None:
             continue
-        keys = [str(next(iter(vars(entry).values()))) for entry in path]
+        keys = re.findall(r"\w+", pytree.keystr(path))
         name = "_".join(keys if keys and not keys[0].isdigit() else ["output", *keys])
         while name in taken:
             name = f"output_{name}"

@@ -32,8 +32,8 @@ def _example_sizes(leaves: list[Any], shapes: list[list[Any]]) -> dict[Any, int]
     for leaf, shape in zip(leaves, shapes, strict=True):
         extents = leaf.shape if isinstance(leaf, torch.Tensor) else [leaf]
         for dim, extent in zip(shape, extents, strict=False):
-            if len(symbols := getattr(dim, "free_symbols", set())) == 1:
-                (symbol,) = symbols
+            if not isinstance(dim, int) and len(dim.free_symbols) == 1:
+                (symbol,) = dim.free_symbols
                 offset = int(dim.subs(symbol, 0))
                 sizes[symbol] = (extent - offset) // (int(dim.subs(symbol, 1)) - offset)
     return sizes

@@ -34,13 +34,15 @@ class BuildReport:
     nodes: list[Placement]
     size: int
     seconds: float
+    notes: list[str]
 
     def __str__(self) -> str:
         lines = [
             f"{self.path}: {self.size / 1e6:.1f} MB, built by {self.backend} {self.version} "
             f"in {self.seconds:.1f} s"
         ]
-        return "\n".join(lines + [f"  {node}" for node in self.nodes])
+        lines += [f"  {node}" for node in self.nodes]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
 def _choose_backend(name: str) -> _tensorrt.Backend:
@@ -153,11 +155,13 @@ def build_engine(
 
     `shapes` maps each dynamic input to its (min, opt, max) shapes. `backend` is "tensorrt", which
     can use our plugins, "tensorrt_rtx", which uses the bodies and needs no GPU to build, or "auto".
-    `timing_cache` is read if it exists, and written. `tf32=False` asks for true fp32 products.
+    TensorRT reads `timing_cache` if it exists, and writes it. `tf32=False` asks for true fp32
+    products.
     """
     started = time.perf_counter()
     source, target = require_file(onnx_path), Path(path)
-    require_distinct(source, target)
+    for output in filter(None, (target, timing_cache)):
+        require_distinct(source, Path(output))
     model = read_model(source)
     profile = _checked_profile(interface(model)[0], shapes or {})
     chosen = _choose_backend(backend)
@@ -165,6 +169,10 @@ def build_engine(
     _prepare(model, nodes, tf32)
     if our_nodes(model):
         chosen.load_plugins()
+    notes = []
+    if timing_cache and chosen.name == "tensorrt_rtx":
+        timing_cache = None
+        notes.append("the timing cache was left alone, as TensorRT-RTX times no kernels")
 
     with staging(target) as folder:
         trt = chosen.trt
@@ -192,4 +200,5 @@ def build_engine(
     if timing_cache and cache:
         write_atomically(Path(timing_cache), memoryview(cache.serialize()))
     seconds = time.perf_counter() - started
-    return BuildReport(target, chosen.name, trt.__version__, nodes, target.stat().st_size, seconds)
+    size = target.stat().st_size
+    return BuildReport(target, chosen.name, trt.__version__, nodes, size, seconds, notes)

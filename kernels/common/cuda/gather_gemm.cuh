@@ -91,7 +91,7 @@ OPGRAFT_DEVICE void multiply_exactly(float (&sum)[kM][kN][4], const uint4* a, co
       for (int n = 0; n < 2 * kN; ++n) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          sum[m / 2][n / 2][m % 2 * 2 + n % 2] += to_float(row.at[i]) * to_float(columns[n].at[i]);
+          sum[m / 2][n / 2][m % 2 * 2 + n % 2] += to_float(row[i]) * to_float(columns[n][i]);
         }
       }
     }

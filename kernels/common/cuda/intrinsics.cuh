@@ -24,10 +24,29 @@ __device__ __forceinline__ float to_float(BFloat16 x) {
   return __uint_as_float(uint32_t{x.bits} << 16);
 }
 
-__device__ __forceinline__ Half to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
+// Rounds two floats to the nearest 16-bit values, with `low` in the low half.
+template <class T>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    memcpy(&word, &pair, sizeof word);
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    memcpy(&word, &pair, sizeof word);
+  }
+  return word;
+}
 
-__device__ __forceinline__ BFloat16 to_bfloat16(float x) {
-  return {__bfloat16_as_ushort(__float2bfloat16_rn(x))};
+// One store to global memory. nvcc splits a computed uint4 into four.
+__device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
+
+__device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[2]) {
+  asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(__cvta_generic_to_global(to)), "r"(w[0]),
+               "r"(w[1]));
 }
 
 // The block's dynamic shared memory. Kernels use no other kind.

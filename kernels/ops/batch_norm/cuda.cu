@@ -45,49 +45,43 @@ class Batch {
       float value[kWidth];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        value[i] = (to_float(x_[u].at[i]) - k[i].mean) * k[i].scale + k[i].bias;
-        if (p.residual) value[i] += to_float(residual_[u].at[i]);
+        value[i] = (to_float(x_[u][i]) - k[i].mean) * k[i].scale + k[i].bias;
+        if (p.residual) value[i] += to_float(residual_[u][i]);
       }
       activate(value, p.activation);
-      Pack<T, kWidth> result;
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) result.at[i] = from_float<T>(value[i]);
-      store(y + first_ + u * step_, result);
+      store(y + first_ + u * step_, from_floats<T>(value));
     }
   }
 
  private:
   int64_t first_, step_, end_;
-  Pack<T, kWidth> x_[kUnroll] = {}, residual_[kUnroll] = {};
+  Pack<T, kWidth> x_[kUnroll], residual_[kUnroll];
 };
 
 template <int kWidth>
 constexpr int kTile = kThreads * kUnroll * kWidth;
 
 // For planes of at least one vector, so that a vector meets at most two. While its loads are in
-// flight, a block tabulates the coefficients of the planes that its tile meets. `span` is the
-// size of a plane, cut to that of a tile, which keeps positions in the tile within 32 bits.
+// flight, a block tabulates the coefficients of the planes that its tile meets.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     normalise_planes(const T* __restrict__ x, Parameters<T> p, T* __restrict__ y, int64_t begin,
-                     int64_t end, Divider inner, Divider channels, Divider32 span) {
+                     int64_t end, TiledRows planes, Divider channels) {
   const int64_t tile = begin + int64_t{blockIdx.x} * kTile<kWidth>;
   const Batch<T, kWidth> batch(x, p.residual, tile + threadIdx.x * kWidth, kThreads * kWidth, end);
 
-  const Division<int64_t> start = inner(tile);
-  const int lead = span.divisor() - static_cast<int>(min(inner.divisor() - start.remainder,
-                                                         int64_t{span.divisor()}));
-  const int planes = span(lead + kTile<kWidth> - 1).quotient + 1;
+  const TiledRows::Tile rows = planes.tile(tile);
+  const int last = planes.place(rows, kTile<kWidth> - 1).row;
   Coefficients* table = &shared<Coefficients>();
-  for (int i = threadIdx.x; i < planes; i += kThreads) {
-    table[i] = coefficients(p, channels(start.quotient + i).remainder);
+#pragma unroll 1
+  for (int i = threadIdx.x; i <= last; i += kThreads) {
+    table[i] = coefficients(p, channels(rows.first_row + i).remainder);
   }
   __syncthreads();
 
   batch.finish(p, y, [&](int u, Coefficients(&k)[kWidth]) {
-    const Division<int> at = span(lead + (u * kThreads + threadIdx.x) * kWidth);
-    const int left = span.divisor() - at.remainder;
-    const Coefficients here = table[at.quotient], next = table[at.quotient + (left < kWidth)];
+    const auto [row, left] = planes.place(rows, (u * kThreads + threadIdx.x) * kWidth);
+    const Coefficients here = table[row], next = table[row + (left < kWidth)];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) k[i] = i < left ? here : next;
   });
@@ -105,6 +99,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 #pragma unroll
   for (int i = 0; i < kWidth; ++i)
     own[i] = coefficients(p, channels(inner(first + i).quotient).remainder);
+#pragma unroll 1
   for (; first < end; first += kUnroll * step) {
     Batch<T, kWidth>(x, p.residual, first, step, end)
         .finish(p, y, [&](int, Coefficients(&k)[kWidth]) {
@@ -116,10 +111,10 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 
 template <class T, int kWidth>
 void launch_planes(const Call& call, const Geometry& g, int64_t begin, int64_t end) {
-  const int64_t span = std::min<int64_t>(g.inner, kTile<kWidth>);
+  const TiledRows planes(g.inner, kTile<kWidth>);
   launch(call, normalise_planes<T, kWidth>, ceil_div(end - begin, kTile<kWidth>),
-         (kTile<kWidth> / span + 2) * sizeof(Coefficients), call.in<T>(kInput), Parameters<T>(call),
-         call.out<T>(0), begin, end, Divider(g.inner), Divider(g.channels), Divider32(span));
+         planes.most_rows(kTile<kWidth>) * sizeof(Coefficients), call.in<T>(kInput),
+         Parameters<T>(call), call.out<T>(0), begin, end, planes, Divider(g.channels));
 }
 
 template <class T, int kWidth>

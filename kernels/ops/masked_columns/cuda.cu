@@ -23,10 +23,10 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kWidth; ++i) sources[i] = map.source(row, k + i);
 #pragma unroll 4
   for (int64_t c = first; c < min(first + kChannelsPerThread, g.channels); ++c) {
-    Pack<Element, kWidth> pack = {};
+    Pack<Element, kWidth> pack;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if (sources[i] >= 0) pack.at[i] = from[c * g.source_size + sources[i]];
+      if (sources[i] >= 0) pack.set(i, from[c * g.source_size + sources[i]]);
     }
     store(to + (c * g.rows + row) * g.length + k, pack);
   }

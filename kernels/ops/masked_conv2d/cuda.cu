@@ -84,11 +84,11 @@ OPGRAFT_DEVICE void pack_weights(const Job<T>& job, int block) {
   const int64_t o = index / per_output;
   if (o >= g.out.channels) return;
   const auto [tap, chunk] = job.group_chunks(static_cast<int>(index - o * per_output));
-  Pack<T, kWidth> pack = {};
+  Pack<T, kWidth> pack;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
     const int c = chunk * kWidth + i;
-    if (c < g.group_inputs) pack.at[i] = job.weight[(o * g.group_inputs + c) * g.taps() + tap];
+    if (c < g.group_inputs) pack.set(i, job.weight[(o * g.group_inputs + c) * g.taps() + tap]);
   }
   store(reinterpret_cast<T*>(job.scratch.weights + index), pack);
 }
@@ -134,7 +134,7 @@ OPGRAFT_DEVICE void pack_input(const Job<T>& job, const Preparation& prep, int b
                     (group * g.group_inputs + part * kWidth) * g.in.channel_stride;
     Chunk* to = job.scratch.input + (int64_t{n} * plane + first) * row_chunks + chunk;
     if (prep.vector_loads) {
-      Pack<T, kWidth> square[kWidth] = {};
+      Pack<T, kWidth> square[kWidth];
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
         if (c < channels) square[c] = load<kWidth>(from + c * g.in.channel_stride);
@@ -143,17 +143,17 @@ OPGRAFT_DEVICE void pack_input(const Job<T>& job, const Preparation& prep, int b
       for (int p = 0; p < kWidth; ++p) {
         Pack<T, kWidth> pack;
 #pragma unroll
-        for (int c = 0; c < kWidth; ++c) pack.at[c] = square[c].at[p];
+        for (int c = 0; c < kWidth; ++c) pack.set(c, square[c][p]);
         if (needed >> p & 1) store(reinterpret_cast<T*>(to + int64_t{p} * row_chunks), pack);
       }
       continue;
     }
     for (unsigned left = needed; left; left &= left - 1) {
       const int p = __ffs(left) - 1;
-      Pack<T, kWidth> pack = {};
+      Pack<T, kWidth> pack;
 #pragma unroll
       for (int c = 0; c < kWidth; ++c) {
-        if (c < channels) pack.at[c] = from[p * g.in.pixel_stride + c * g.in.channel_stride];
+        if (c < channels) pack.set(c, from[p * g.in.pixel_stride + c * g.in.channel_stride]);
       }
       store(reinterpret_cast<T*>(to + int64_t{p} * row_chunks), pack);
     }

@@ -30,11 +30,10 @@ OPGRAFT_DEVICE void copy_column(const Geometry& g, const T* from, T* to) {
 template <class T, int kWidth>
 OPGRAFT_DEVICE Pack<T, kWidth> blend(float a, const Pack<T, kWidth>& x, float b,
                                      const Pack<T, kWidth>& y) {
-  Pack<T, kWidth> sum;
+  float sum[kWidth];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i)
-    sum.at[i] = from_float<T>(a * to_float(x.at[i]) + b * to_float(y.at[i]));
-  return sum;
+  for (int i = 0; i < kWidth; ++i) sum[i] = a * to_float(x[i]) + b * to_float(y[i]);
+  return from_floats<T>(sum);
 }
 
 template <class T, int kWidth>
@@ -114,8 +113,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        near_sum += to_float(near[v].at[i]) * to_float(value[v].at[i]);
-        far_sum += to_float(far[v].at[i]) * to_float(value[v].at[i]);
+        near_sum += to_float(near[v][i]) * to_float(value[v][i]);
+        far_sum += to_float(far[v][i]) * to_float(value[v][i]);
       }
       if (v * kStride < length) {
         store(dx + start + u * g.frame + v * kStride,

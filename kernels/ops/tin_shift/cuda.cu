@@ -7,30 +7,38 @@ namespace opgraft::cuda {
 namespace {
 
 constexpr int kUnroll = 4;  // loads in flight for each thread
+constexpr int kTile = kThreads * kUnroll;
 
 template <class Unit>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
     shift_runs(const Unit* __restrict__ x, Integers shifts, Unit* __restrict__ y, int64_t total,
-               Divider per_run, Divider groups, Divider frames) {
-  const int64_t first = int64_t{blockIdx.x} * (kThreads * kUnroll) + threadIdx.x;
-  const int64_t per_frame = per_run.divisor() * groups.divisor();
-  int64_t source[kUnroll];
+               int64_t per_frame, TiledRows runs, Divider32 groups, Divider32 frames) {
+  const int64_t start = int64_t{blockIdx.x} * kTile;
+  const int count = static_cast<int>(min(total - start, int64_t{kTile}));
+  const TiledRows::Tile tile = runs.tile(start);
+  int t[kUnroll];
+  int64_t shift[kUnroll];
 #pragma unroll
   for (int u = 0; u < kUnroll; ++u) {
-    const int64_t i = min(first + u * kThreads, total - 1);
-    const auto [frame, group] = groups(per_run(i).quotient);
-    const auto [n, t] = frames(frame);
-    const int64_t shift = shifts[n * groups.divisor() + group];
-    source[u] = tin::inside(t, shift, frames.divisor()) ? i - shift * per_frame : -1;
+    const int offset = min(u * kThreads + static_cast<int>(threadIdx.x), count - 1);
+    const auto [frame, group] =
+        groups(static_cast<int>(tile.first_row) + runs.place(tile, offset).row);
+    const Division<int> clip = frames(frame);
+    t[u] = clip.remainder;
+    shift[u] = shifts[clip.quotient * groups.divisor() + group];
   }
   Unit value[kUnroll] = {};
 #pragma unroll
   for (int u = 0; u < kUnroll; ++u) {
-    if (source[u] >= 0) value[u] = x[source[u]];
+    const int offset = u * kThreads + threadIdx.x;
+    if (offset < count && tin::inside(t[u], shift[u], frames.divisor())) {
+      value[u] = x[start + offset - static_cast<int>(shift[u]) * per_frame];
+    }
   }
 #pragma unroll
   for (int u = 0; u < kUnroll; ++u) {
-    if (first + u * kThreads < total) y[first + u * kThreads] = value[u];
+    const int offset = u * kThreads + threadIdx.x;
+    if (offset < count) y[start + offset] = value[u];
   }
 }
 
@@ -43,9 +51,9 @@ void tin_shift(const Call& call) {
   with_width<uint16_t>(alignment, [&](auto width) {
     using Unit = Bits<decltype(width)::value * sizeof(uint16_t)>;
     const int64_t per_run = g.run_bytes / sizeof(Unit), total = g.runs * per_run;
-    launch(call, shift_runs<Unit>, ceil_div(total, kThreads * kUnroll), 0,
-           call.in<Unit>(tin::kInput), Integers(call, tin::kShift), call.out<Unit>(0), total,
-           Divider(per_run), Divider(g.groups), Divider(g.frames));
+    launch(call, shift_runs<Unit>, ceil_div(total, kTile), 0, call.in<Unit>(tin::kInput),
+           Integers(call, tin::kShift), call.out<Unit>(0), total, per_run * g.groups,
+           TiledRows(per_run, kTile), Divider32(g.groups), Divider32(g.frames));
   });
 }
 

@@ -9,6 +9,8 @@ void shapes(Shapes& s) {
   s.expect(tin::kShift, {x[0], groups}, "[N, G]");
   require(may_be_positive_multiple(x[2], groups), "expected the channel count to be a positive ",
           "multiple of shift's ", groups, " groups, got ", x[2]);
+  const Dim runs = x[0] * x[1] * groups;
+  require(may_be_at_most(runs, INT32_MAX), "expected N * T * G to be below 2^31, got ", runs);
   s.output(x);
 }
 
@@ -20,7 +22,8 @@ Op describe_tin_shift() {
       "OpgraftTinShift",
       1,
       "Moves each group of channels along time: `output[n, t, c] = input[n, t - shift[n, g], c]` "
-      "with `g = c // (C / G)`, and 0 where that frame is outside the clip.",
+      "with `g = c // (C / G)`, and 0 where that frame is outside the clip. N * T * G is below "
+      "2^31.",
       {{"input", Role::kData, "[N, T, C, HW]"},
        {"shift", Role::kIndex, "[N, G]; G divides C; positive moves content later"}},
       {{"output", Role::kData, "[N, T, C, HW]"}},

@@ -79,7 +79,7 @@ __attribute__((no_sanitize("address", "undefined"))) const T& in_slot(const Slot
 
 inline int lane() { return threadIdx.x % kLanes; }
 
-// A copy's target holds garbage from when it is started until its group is waited for.
+// A copy lands when its group is waited for.
 void start_copy(void* to, const uint4& value);
 void commit_copies();
 void wait_copies(size_t pending_groups);

@@ -19,19 +19,31 @@ inline bool has_ampere_mma() { return emulator::state.ampere; }
 
 inline float to_float(Half x) { return bits_as<_Float16>(x); }
 inline float to_float(BFloat16 x) { return bits_as<float>(uint32_t{x.bits} << 16); }
-inline Half to_half(float x) { return bits_as<Half>(static_cast<_Float16>(x)); }
 
-inline BFloat16 to_bfloat16(float x) {
-  const uint32_t bits = bits_as<uint32_t>(x);
-  return {static_cast<uint16_t>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+template <class T>
+uint32_t round_pair(float low, float high) {
+  const auto round = [](float x) -> uint32_t {
+    if (std::is_same_v<T, Half>) return bits_as<uint16_t>(static_cast<_Float16>(x));
+    const uint32_t bits = bits_as<uint32_t>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline void store_words(void* to, const uint32_t (&w)[4]) {
+  *static_cast<uint4*>(to) = bits_as<uint4>(w);
+}
+inline void store_words(void* to, const uint32_t (&w)[2]) {
+  *static_cast<uint2*>(to) = bits_as<uint2>(w);
 }
 
 inline void* shared_bytes() { return emulator::shared_memory(); }
 
 inline void copy_async(void* to, const void* from, bool valid) {
   const uint4 value = valid ? *static_cast<const uint4*>(from) : uint4{};
-  if (has_ampere_mma()) return emulator::start_copy(to, value);
-  *static_cast<uint4*>(to) = value;
+  // The target holds poison until the copy's group is waited for.
+  *static_cast<uint4*>(to) = has_ampere_mma() ? uint4{~0u, ~0u, ~0u, ~0u} : value;
+  if (has_ampere_mma()) emulator::start_copy(to, value);
 }
 
 inline void commit_copies() { emulator::commit_copies(); }
