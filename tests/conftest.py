@@ -16,3 +16,16 @@ def _repeatable():
     """Seeded, and with true fp32 products unless a test asks for TF32."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """A model that calls every operator, and its file, with dynamic shapes."""
+    import opgraft
+
+    from .support.models import DYNAMIC, Everything, clip
+
+    torch.manual_seed(0)
+    model, path = Everything().eval(), tmp_path_factory.mktemp("exported") / "every thing.onnx"
+    opgraft.to_onnx(model, clip(), path, dynamic_shapes=DYNAMIC)
+    return model, path

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -13,13 +14,17 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "tests"
+CUDA_TOOLS = Path(sysconfig.get_path("platlib"), "nvidia", "cu13", "bin")
 NO_HEADERS = "TensorRT's headers were not found; set TENSORRT_ROOT"
 
 
 def tool(name):
     """From this Python's environment, or else from PATH."""
     return shutil.which(
-        name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        name,
+        path=os.pathsep.join(
+            [str(Path(sys.executable).parent), str(CUDA_TOOLS), os.environ["PATH"]]
+        ),
     )
 
 

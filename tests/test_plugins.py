@@ -1,0 +1,106 @@
+"""The plugin library in TensorRT's real registry, and its stored fields."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opgraft._native import library
+
+from .cases import OPERATORS, find
+from .support import backends
+
+NODES = [find(name, "small") for name, each in OPERATORS.items() if each.descriptor.onnx_type]
+
+REGISTRY_SCRIPT = """
+import ctypes, json, sys
+import numpy as np
+
+path, steps, nodes = sys.argv[1], sys.argv[2].split(), json.loads(sys.argv[3])
+if steps[0] == "early":
+    ctypes.CDLL(path)
+import tensorrt_lean_libs
+import tensorrt_lean_bindings as trt
+
+registry = trt.get_plugin_registry()
+for step in steps:
+    if step == "dlopen":
+        ctypes.CDLL(path)
+    elif step == "load_library":
+        assert registry.load_library(path)
+made = {}
+for creator in registry.all_creators:
+    if creator.plugin_namespace != "ai.opgraft":
+        continue
+    assert creator.name not in made and registry.get_creator(creator.name, "1", "ai.opgraft")
+    kinds = {field.name: field.type for field in creator.field_names}
+    dtypes = {trt.PluginFieldType.INT32: np.int32, trt.PluginFieldType.FLOAT32: np.float32}
+    values = {k: np.array(v, dtypes[kinds[k]], ndmin=1) for k, v in nodes[creator.name].items()}
+    fields = [trt.PluginField(name, value, kinds[name]) for name, value in values.items()]
+    plugin = creator.create_plugin("n", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
+    made[creator.name] = plugin.get_capability_interface(trt.PluginCapabilityType.CORE).plugin_name
+    if fields:
+        none = trt.PluginFieldCollection([])
+        assert not creator.create_plugin("n", none, trt.TensorRTPhase.BUILD)
+print(json.dumps([trt.__version__, made]))
+"""
+
+
+@pytest.mark.parametrize(
+    "steps",
+    ["load_library", "dlopen", "dlopen load_library", "load_library dlopen", "early load_library"],
+)
+@pytest.mark.parametrize("major", [10, 11])
+def test_the_real_registry_creates_each_plugin(major, steps):
+    environment = dict(os.environ)
+    if major == 10:
+        environment["PYTHONPATH"] = str(folder := Path(sys.prefix, "tensorrt-10"))
+        if not folder.is_dir():
+            pytest.skip("TensorRT 10's lean library is not installed; `make setup` installs it")
+    else:
+        backends.need_package("tensorrt_lean_libs")
+    nodes = json.dumps({case.op.onnx_type: case.attrs for case in NODES})
+    command = [sys.executable, "-c", REGISTRY_SCRIPT, backends.plugin_library(), steps, nodes]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    version, made = json.loads(done.stdout.splitlines()[-1])
+    assert version.startswith(f"{major}.")
+    assert made == {name: name for name in library().onnx_ops}
+    assert "expected a plugin field strides" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("settings", [{"dynamic": False}, {"driver": "driver_10"}], ids=str)
+@pytest.mark.parametrize("case", NODES, ids=str)
+def test_static_shapes_and_a_tensorrt_10_host(case, settings):
+    signature = case.op.signatures[-1]
+    inputs = case.inputs(signature, graph=True)
+    case.check(inputs, backends.plugin(case, inputs, **settings), signature)
+
+
+def run_with_fields(**changes):
+    case = find("masked_conv2d", "deep")
+    inputs = case.inputs(case.op.signatures[0], graph=True)
+    fields = {k: v for k, v in (backends.plugin_fields(case) | changes).items() if v is not None}
+    return backends.plugin(case, inputs, fields=fields)[0]
+
+
+def test_int64_fields_are_read():
+    assert run_with_fields(pads=np.ones(4, "int64")).equal(run_with_fields())
+
+
+def test_tf32_survives_serialisation():
+    exact, rounded = (run_with_fields(tf32=np.array(flag, "int32")) for flag in (0, 1))
+    assert exact.equal(run_with_fields())
+    assert 1e-5 < (rounded - exact).norm() / exact.norm() < 1e-3
+
+
+@pytest.mark.parametrize("pads", [None, np.ones(2, "int32"), np.ones(4, "float32")])
+def test_a_missing_or_mistyped_field_is_refused(pads):
+    with pytest.raises(
+        ValueError, match=r"createPlugin .* field pads that is a list of 4 integers"
+    ):
+        run_with_fields(pads=pads)
