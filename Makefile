@@ -1,0 +1,59 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export ORT_DISABLE_TELEMETRY := 1
+
+# A development build covers this machine's GPU, or else the oldest and a recent architecture.
+GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
+ARCHITECTURES ?= $(or $(GPU),75-real;90-real)
+NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
+FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: setup demo test bench lint format docs wheel
+
+setup: .venv/built
+
+# Dependencies come first and alone, because nvcc is one of them. TensorRT 10's lean library is
+# there to test the plugins against both major versions.
+.venv/dependencies: pyproject.toml
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
+	.venv/bin/python -m pip install -q --no-deps --upgrade --target .venv/tensorrt-10 \
+		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
+	$(if $(GPU),.venv/bin/python -m pip install -q 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
+	touch $@
+
+.venv/built: .venv/dependencies $(NATIVE)
+	@echo "Compiling the kernels..."
+	.venv/bin/python -m pip install -q --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
+		--config-settings='cmake.define.OPGRAFT_CUDA_ARCHITECTURES=$(ARCHITECTURES)' \
+		--config-settings=cmake.define.OPGRAFT_REQUIRE_CUDA=ON \
+		--config-settings=cmake.define.OPGRAFT_WERROR=$(if $(CI),ON,OFF)
+	touch $@
+
+demo: setup
+	.venv/bin/python examples/video_demo.py
+
+test: setup
+	.venv/bin/python -m pytest -q $(ARGS)
+
+bench: setup
+	.venv/bin/python -m benchmarks $(ARGS)
+
+lint: .venv/dependencies
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	@.venv/bin/clang-format --dry-run --Werror $(FORMATTED)
+	.venv/bin/mypy
+
+format: .venv/dependencies
+	.venv/bin/ruff format .
+	.venv/bin/ruff check --fix .
+	@.venv/bin/clang-format -i $(FORMATTED)
+
+docs: setup
+	.venv/bin/python docs/generate_nodes.py > docs/nodes.md
+
+wheel: .venv/dependencies
+	.venv/bin/python -m build --wheel --no-isolation --config-setting=cmake.define.OPGRAFT_REQUIRE_CUDA=ON
