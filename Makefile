@@ -21,6 +21,7 @@ setup: .venv/built
 	.venv/bin/python -m pip install -q -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
 	.venv/bin/python -m pip install -q --no-deps --upgrade --target .venv/tensorrt-10 \
 		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
+	.venv/bin/python -m pip install -q --no-deps 'mmcv-lite==2.2.*' mmengine
 	$(if $(GPU),.venv/bin/python -m pip install -q 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
 	touch $@
 
