@@ -7,6 +7,9 @@
   X(temporal_interlace_backward) \
   X(batch_norm)                  \
   X(batch_norm_add)              \
+  X(batch_norm_moments)          \
+  X(batch_norm_backward_sums)    \
+  X(batch_norm_backward_data)    \
   X(masked_conv2d)               \
   X(masked_im2col)               \
   X(masked_col2im)

@@ -19,6 +19,7 @@ class Shapes {
   // Runs op's rule. An absent input is nullopt; negative extents become symbols.
   Shapes(const Op& op, const Attrs& attrs, const std::vector<std::optional<Extents>>& inputs);
 
+  bool has(int index) const { return present_[index]; }
   const Dims& input(int index) const { return inputs_[index]; }
   // Also checks the rank. `axes` names them for the message, as in "[N, C]".
   const Dims& input(int index, size_t rank, const char* axes) const;

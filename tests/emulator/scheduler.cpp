@@ -121,7 +121,10 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const void* kernel,
       shared > std::max(kDefaultShared, shared_limits[kernel])) {
     return cudaErrorInvalidValue;
   }
+  if (state.launches < static_cast<int64_t>(std::size(state.grids)))
+    state.grids[state.launches] = config.gridDim.x;
   random_order.seed(state.seed + state.launches++);
+  if (state.dry_run) return cudaSuccess;
   state.default_stream_calls += !config.stream;
   if (threads.size() < size) threads.resize(size);
   kernel_body = &body;

@@ -17,8 +17,8 @@ STREAM = 0x51  # any handle but the default stream's
 
 
 class State(ctypes.Structure):
-    names = ("order", "seed", "ampere", "launches", "mma_calls", "default_stream_calls")
-    _fields_ = [(name, ctypes.c_int64) for name in names]
+    names = ("order", "seed", "ampere", "launches", "mma_calls", "default_stream_calls", "dry_run")
+    _fields_ = (*[(name, ctypes.c_int64) for name in names], ("grids", ctypes.c_int64 * 4))
 
 
 class Field(ctypes.Structure):
@@ -60,7 +60,7 @@ def reset(order="forward", ampere=True):
     library.c.opgraft_emulator_state.restype = ctypes.POINTER(State)
     state = library.c.opgraft_emulator_state().contents
     state.order, state.seed, state.ampere = ORDERS.index(order), 1, ampere
-    state.launches = state.mma_calls = state.default_stream_calls = 0
+    state.launches = state.mma_calls = state.default_stream_calls = state.dry_run = 0
     return state
 
 
@@ -90,6 +90,15 @@ def launch(name, arrays, attrs, cuda, misalign=False, tf32=False, **settings):
         for array, pointer in zip(outputs, pointers[len(arrays) :], strict=True):
             ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
     return outputs, counts(state)
+
+
+def grids(name, specs, attrs):
+    """The blocks in each launch of a call that fills no memory. No kernel runs."""
+    state, op = reset(), library.ops[name]
+    state.dry_run = 1
+    pointers = [256] * (len(op.inputs) + len(op.outputs))
+    library.plan(op, specs, attrs, True).launch(pointers, 256, 0, STREAM)
+    return state.grids[: state.launches]
 
 
 def drive(driver, plugins, op_type, fields, arrays, largest, outputs):

@@ -171,6 +171,19 @@ OPGRAFT_INLINE void store(T* to, Vec<T> value, int count) {
 #endif
 }
 
+// Zeroes the lanes that a partial load did not read.
+template <class T>
+OPGRAFT_INLINE Vec<T> keep(Vec<T> value, Whole) {
+  return value;
+}
+
+template <class T>
+OPGRAFT_INLINE Vec<T> keep(Vec<T> value, int count) {
+  Vec<T> lanes;
+  for (int i = 0; i < kLanes<T>; ++i) lanes[i] = i;
+  return lanes < static_cast<Wide<T>>(count) ? value : Vec<T>{};
+}
+
 template <class T>
 constexpr uint32_t kAllLanes = (1u << kLanes<T>)-1;
 
@@ -262,6 +275,18 @@ OPGRAFT_INLINE V activate(V x) {
   if constexpr (kActivation != Activation::kNone) x = x < 0 ? V{} : x;
   if constexpr (kActivation == Activation::kRelu6) x = x > 6 ? V{} + 6 : x;
   return x;
+}
+
+// The gradient of an activation's input, from that of its output.
+template <Activation kActivation, class V>
+OPGRAFT_INLINE V through(V input, V grad) {
+  if constexpr (kActivation == Activation::kSilu) {
+    const V gate = 1 / (1 + exponential(-input));
+    return grad * gate * (1 + input * (1 - gate));
+  }
+  if constexpr (kActivation != Activation::kNone) grad = input <= 0 ? V{} : grad;
+  if constexpr (kActivation == Activation::kRelu6) grad = input >= 6 ? V{} : grad;
+  return grad;
 }
 
 }  // namespace opgraft::OPGRAFT_ISA

@@ -98,6 +98,12 @@ inline int common_alignment(std::initializer_list<const void*> pointers,
   return static_cast<int>(bits & -bits);
 }
 
+template <class T, size_t kCount>
+bool vector_aligned(T* const (&pointers)[kCount]) {
+  return std::all_of(pointers, pointers + kCount,
+                     [](T* each) { return common_alignment({each}) == kVectorBytes; });
+}
+
 // Calls fn with the number of elements, as a compile-time constant, in `alignment` bytes.
 template <class T, int kCount = kPerVector<T>, class Fn>
 void with_width(int alignment, Fn&& fn) {

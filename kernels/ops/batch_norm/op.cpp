@@ -1,32 +1,15 @@
 #include "ops/batch_norm/op.h"
 
-#include <cfloat>
-
 namespace opgraft {
 namespace {
 
 using namespace norm;
 
 void shapes(Shapes& s) {
-  const Dims& x = s.input(kInput);
-  require(x.size() >= 2, "expected input of shape [N, C, ...], got ", x);
   const int first = first_parameter(s.inputs().size());
-  if (first > kResidual) s.expect(kResidual, x, "input.shape");
-  for (int i = first; i < first + kParameterCount; ++i) {
-    if (s.attrs.integer("per_activation")) {
-      s.expect(i, {x.begin() + 1, x.end()}, "input.shape[1:]");
-    } else {
-      s.expect(i, {s.attrs.integer("channels_last") ? x.back() : x[1]}, "[C]");
-    }
-  }
-  s.output(x);
-}
-
-size_t workspace(const Problem& problem, Device device) {
-  const int64_t period = device == Device::kCpu ? cpu_period(Geometry(problem)) : 0;
-  Workspace space;
-  space.take<char>(3 * period * size_of(wide(problem.data_type())));
-  return period ? space.bytes() : 0;
+  for (int i = first; i < first + kParameterCount; ++i) expect_channel_shape(s, i);
+  if (first > kResidual) s.expect(kResidual, s.input(kInput), "input.shape");
+  s.output(s.input(kInput));
 }
 
 }  // namespace
@@ -44,12 +27,9 @@ Op describe_batch_norm() {
            {"weight", Role::kReal, "like mean", 1.0},
            {"bias", Role::kReal, "like mean", 0.0}},
           {{"output", Role::kData, "like input"}},
-          {{"eps", AttrType::kFloat, "added to the variance", 0, FLT_MAX},
-           {"per_activation", AttrType::kInt, "1 for statistics of each element of a sample", 0, 1},
-           {"channels_last", AttrType::kInt, "1 if channels are the last axis", 0, 1},
-           kActivationAttr},
+          {kEpsAttr, kPerActivationAttr, kChannelsLastAttr, kActivationAttr},
           shapes,
-          workspace,
+          cpu_map_workspace<3>,
           OPGRAFT_KERNELS(batch_norm),
           Prefer::kBodyWhenFusable};
 }

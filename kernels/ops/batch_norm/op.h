@@ -5,6 +5,8 @@
 // Every layout and mode is [outer, channels, inner]. It is bound by memory bandwidth.
 #pragma once
 
+#include <cfloat>
+
 #include "common/activation.h"
 #include "common/portable.h"
 #include "core/call.h"
@@ -21,6 +23,24 @@ enum Parameter { kMean, kVar, kWeight, kBias, kParameterCount };
 
 inline int first_parameter(size_t input_count) {
   return static_cast<int>(input_count) - kParameterCount;
+}
+
+inline constexpr Attr kEpsAttr = {"eps", AttrType::kFloat, "added to the variance", 0, FLT_MAX};
+inline constexpr Attr kPerActivationAttr = {"per_activation", AttrType::kInt,
+                                            "1 for statistics of each element of a sample", 0, 1};
+inline constexpr Attr kChannelsLastAttr = {"channels_last", AttrType::kInt,
+                                           "1 if channels are the last axis", 0, 1};
+
+// The shape of anything that has one value for each channel.
+inline Dims channel_shape(const Shapes& s) {
+  const Dims& x = s.input(kInput);
+  require(x.size() >= 2, "expected input of shape [N, C, ...], got ", x);
+  if (s.attrs.integer("per_activation")) return {x.begin() + 1, x.end()};
+  return {s.attrs.integer("channels_last") ? x.back() : x[1]};
+}
+
+inline void expect_channel_shape(Shapes& s, int input) {
+  s.expect(input, channel_shape(s), s.attrs.integer("per_activation") ? "input.shape[1:]" : "[C]");
 }
 
 struct Geometry {
@@ -67,6 +87,14 @@ inline int64_t cpu_period(const Geometry& g) {
   constexpr int64_t kLeastPeriod = 512;
   const int64_t span = g.channels * g.inner;
   return g.inner >= kShortPlane || span == 0 ? 0 : span * ceil_div(kLeastPeriod, span);
+}
+
+template <int kCoefficients>
+size_t cpu_map_workspace(const Problem& problem, Device device) {
+  const int64_t period = device == Device::kCpu ? cpu_period(Geometry(problem)) : 0;
+  Workspace space;
+  space.take<char>(kCoefficients * period * size_of(wide(problem.data_type())));
+  return period ? space.bytes() : 0;
 }
 
 }  // namespace norm

@@ -51,6 +51,8 @@ struct State {
   int64_t seed = 0;
   int64_t ampere = 1;  // 0 takes Turing's paths
   int64_t launches = 0, mma_calls = 0, default_stream_calls = 0;
+  int64_t dry_run = 0;    // 1 records grids and runs nothing
+  int64_t grids[4] = {};  // blocks in the first launches
 };
 inline State state;
 
