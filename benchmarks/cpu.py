@@ -1,6 +1,7 @@
-"""ONNX Runtime on two threads in fp32: our export with our library, against the stock export."""
+"""Two threads in fp32: our export against the stock one in ONNX Runtime, and eager PyTorch."""
 
 import functools
+import itertools
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator
@@ -72,6 +73,32 @@ def norm() -> Iterator[Row]:
     yield measure("Norm + residual + ReLU [16,256,56,56]", inputs, 1.5)
 
 
+def norm_training() -> Iterator[Row]:
+    """Eager, beside torch's own CPU kernels."""
+    torch.set_num_threads(THREADS)
+    for shape, last in itertools.product([(16, 256, 56, 56), (64, 2048, 7, 7)], (False, True)):
+        x = torch.randn(shape).contiguous(
+            memory_format=torch.channels_last if last else torch.contiguous_format
+        )
+        grad, weight, bias = torch.randn_like(x), torch.randn(shape[1]), torch.randn(shape[1])
+        native = functools.partial(
+            torch.native_batch_norm, x, weight, bias, None, None, True, 0.1, 1e-5
+        )
+        saved = native()[1:]
+        settings = (weight, None, None, *saved, True, 1e-5, [True] * 3)
+        for name, ours, theirs in [
+            ("forward", functools.partial(ops.batch_norm_forward, x, weight, bias), native),
+            (
+                "backward",
+                functools.partial(ops.batch_norm_backward, grad, x, weight, *saved),
+                functools.partial(torch.ops.aten.native_batch_norm_backward, grad, x, *settings),
+            ),
+        ]:
+            require_close(ours()[0], theirs()[0], 1e-4)
+            title = f"Norm training {name} {list(shape)}{' channels-last' * last}"
+            yield Row(title, on_cpu({"ours": ours, "torch": theirs}), [Target("torch")])
+
+
 def masked_conv() -> Iterator[Row]:
     x, weight, bias = torch.randn(1, 256, 100, 168), torch.randn(80, 256, 3, 3), torch.randn(80)
     measure = _compare(
@@ -104,4 +131,4 @@ def call_overhead() -> Iterator[Row]:
         yield Row(f"Eager {name} call", {"ours": seconds, "20 us": 20e-6}, [Target("20 us", 1)])
 
 
-GROUPS = [tin_shift, interlace, norm, masked_conv, call_overhead]
+GROUPS = [tin_shift, interlace, norm, norm_training, masked_conv, call_overhead]

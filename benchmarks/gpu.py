@@ -61,6 +61,45 @@ def norm() -> Iterator[Row]:
         yield against_copy(name, x, ours, peer, 1.65 if add else 1.1)
 
 
+def _torchs_sync_forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.batch_norm_elemt(x, weight, bias, *torch.batch_norm_stats(x, 1e-5), 1e-5)
+
+
+def _torchs_sync_backward(grad: Tensor, x: Tensor, count: Tensor, *saved: Tensor) -> Tensor:
+    sums = torch.batch_norm_backward_reduce(grad, x, *saved, True, True, True)[:2]
+    return torch.batch_norm_backward_elemt(grad, x, *saved, *sums, count)
+
+
+def norm_training() -> Iterator[Row]:
+    for shape, dtype, layout in itertools.product(MAPS, TOLERANCES, LAYOUTS):
+        x = randn(shape, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
+        grad, weight, bias = torch.randn_like(x), randn(shape[1]), randn(shape[1])
+        count = torch.tensor([x.numel() // shape[1]], dtype=torch.int32, device="cuda")
+        cudnn = partial(torch.cudnn_batch_norm, x, weight, bias, None, None, True, 0.1, 1e-5)
+        _, mean, invstd, reserve = cudnn()
+        forward = {
+            "ours": partial(ops.batch_norm_forward, x, weight, bias),
+            "cuDNN": cudnn,
+            "torch's SyncBatchNorm": partial(_torchs_sync_forward, x, weight, bias),
+        }
+        saved = (weight, None, None, mean, invstd, 1e-5, reserve)
+        backward = {
+            "ours": partial(ops.batch_norm_backward, grad, x, weight, mean, invstd),
+            "cuDNN": partial(torch.ops.aten.cudnn_batch_norm_backward, x, grad, *saved),
+            "torch's SyncBatchNorm": partial(
+                _torchs_sync_backward, grad, x, count, mean, invstd, weight
+            ),
+        }
+        for name, rivals, at_most in (("forward", forward, 1.7), ("backward", backward, 2.8)):
+            require_close(rivals["ours"]()[0], rivals["cuDNN"]()[0], TOLERANCES[dtype])
+            targets = [
+                Target("a copy", at_most),
+                *(Target(peer, at_least=1) for peer in list(rivals)[1:]),
+            ]
+            times = on_gpu(rivals | {"a copy": partial(torch.empty_like(x).copy_, x)})
+            yield Row(f"Norm training {name}, {layout} {list(shape)} {dtype}", times, targets)
+
+
 def _by_columns(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """mmcv's method, on our column kernels."""
     rows, cols = mask[0].nonzero(as_tuple=True)
@@ -110,4 +149,4 @@ def masked_conv() -> Iterator[Row]:
             )
 
 
-GROUPS = [tin_shift, interlace, norm, masked_conv]
+GROUPS = [tin_shift, interlace, norm, norm_training, masked_conv]

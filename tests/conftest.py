@@ -29,3 +29,10 @@ def exported(tmp_path_factory):
     model, path = Everything().eval(), tmp_path_factory.mktemp("exported") / "every thing.onnx"
     opgraft.to_onnx(model, clip(), path, dynamic_shapes=DYNAMIC)
     return model, path
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    return request.param

@@ -1,6 +1,8 @@
-"""The demo runs, and the generated page is current."""
+"""The examples run, and the generated page is current."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -30,3 +32,25 @@ def test_the_demo(tmp_path):
     assert len(errors) >= 4
     assert max(errors) < 1e-4
     assert (tmp_path / "video.engine").stat().st_size > 1e7
+
+
+def test_the_training_example(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*launcher, *place, ROOT / "examples" / "train_distributed.py", tmp_path / "m.onnx"]
+    output = subprocess.check_output(
+        command, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    ours, plain = (
+        list(map(float, re.findall(rf"{word} ([\d.]+)", output))) for word in ("loss", "PyTorch")
+    )
+    assert ours[-1] < 0.1 * ours[0]
+    assert ours == pytest.approx(plain, abs=1e-4)
+    assert all(
+        node in output for node in ("OpgraftBatchNorm", "OpgraftTinShift", "OpgraftMaskedConv2d")
+    )
+    right, error = re.search(r"gets (\d+) of 32 right, (\S+) from", output).groups()
+    assert int(right) >= 30
+    assert float(error) < 1e-5

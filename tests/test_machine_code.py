@@ -39,6 +39,13 @@ def matching(pattern):
     return found.items()
 
 
+def test_sums_read_16_bytes_and_use_no_atomics():
+    for name, code in matching(r"reduce_\w+<(float, 4|\S+, 8),"):
+        assert re.search(r"LDG\S*\.128", code), name
+    for name, code in matching("reduce_|merge_partials|interlace_"):
+        assert not re.search(r"\b(ATOM|RED)[GS]?\.", code), name
+
+
 def test_no_kernel_spills():
     assert [name for name, code in matching("") if re.search(r"\b(STL|LDL)\b", code)] == []
 
@@ -47,7 +54,7 @@ def test_no_kernel_spills():
     "pattern",
     [
         "shift_runs<uint4",
-        r"(interlace_(forward|backward)|normalise_\w+)<(float, 4|\S+, 8)[,>]",
+        r"(interlace_(forward|backward)|map_\w+)<(float, 4|\S+, 8)[,>]",
         "prepare<",
     ],
 )

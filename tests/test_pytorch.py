@@ -15,16 +15,8 @@ from .support import backends
 from .support.case import assert_close
 from .support.models import Everything, clip
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = [find(name, "small") for name in OPERATORS]
 DIFFERENTIABLE = [case for case in SMALL if case.op.onnx_type]
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    if request.param == "cuda":
-        backends.need_torch_gpu()
-    return request.param
 
 
 def leaves(case, dtype, device="cpu"):

@@ -10,7 +10,7 @@ from ._errors import InputError, OpgraftError, UnavailableError, VerificationErr
 from ._libraries import onnxruntime_library, tensorrt_library
 
 if TYPE_CHECKING:
-    from . import nn, ops
+    from . import compat, nn, ops
     from .graph import to_onnx
     from .runtime import build_engine, load
 
@@ -22,6 +22,7 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "build_engine",
+    "compat",
     "load",
     "nn",
     "onnxruntime_library",
@@ -30,7 +31,7 @@ __all__ = [
     "to_onnx",
 ]
 
-_SUBPACKAGES = ("graph", "nn", "ops", "runtime")
+_SUBPACKAGES = ("compat", "graph", "nn", "ops", "runtime")
 _HOMES = {"to_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
 
 

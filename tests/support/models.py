@@ -32,7 +32,7 @@ class Everything(torch.nn.Module):
     def forward(self, x):
         n, t, _, h, w = x.shape
         frames = x.flatten(0, 1)
-        y = self.norm(self.stem(frames) + 1 if self.training else self.stem(frames))
+        y = self.norm(self.stem(frames))
         z = self.shift(y.view(n, t, 8, h * w), self.distances.expand(n, 2))
         z = self.interlace(z, z.mean((1, 3))[:, :2] + 0.3, z.mean(3)[..., 2:4] + 1)
         z = self.merge(z.view_as(y), y)

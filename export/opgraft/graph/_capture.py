@@ -14,6 +14,7 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from .._errors import InputError, summary
+from ..compat.mmcv._capture import capturable as mmcv_capturable
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def capture(
         return Captured(model, model.module(), args, kwargs)
     try:
         dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-        with torch.no_grad(), sizes_of_one_stay_dynamic():
+        with torch.no_grad(), sizes_of_one_stay_dynamic(), mmcv_capturable():
             program = torch.export.export(model, args, kwargs, dynamic_shapes=dims)
     except Exception as error:  # the user's forward ran, and may raise anything
         raise InputError(

@@ -2,23 +2,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from .. import ops
+from ..ops._batch_norm import across_ranks
+from ..ops._norm_ranks import STATS_MODES, Ranks
+from ..ops._norm_stages import ACTIVATIONS, MODES
 
 
-class BatchNorm(nn.Module):
+def _require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"expected {name} to be one of {choices}, got {value!r}")
+
+
+# Not torch's _BatchNorm, or torch's own converter would replace it and drop the activation.
+class BatchNorm(_NormBase):
     """Batch norm for any rank from 2, with an optional fused residual and activation.
 
-    Its state is that of `torch.nn.BatchNorm2d`, whose checkpoints it loads. With
-    `mode="per_activation"`, `num_features` is the shape of one sample.
+    Its arguments and state are those of `torch.nn.BatchNorm2d`. With `mode="per_activation"`,
+    `num_features` is the shape of one sample.
     """
-
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor | None
-    running_var: Tensor | None
-    num_batches_tracked: Tensor | None
 
     def __init__(
         self,
@@ -33,37 +36,74 @@ class BatchNorm(nn.Module):
         mode: str = "spatial",
         activation: str | None = None,
     ) -> None:
-        super().__init__()
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.affine, self.track_running_stats = affine, track_running_stats
+        _require_choice("mode", mode, MODES)
+        _require_choice("activation", activation, tuple(ACTIVATIONS))
+        shape: Any = num_features
+        super().__init__(shape, eps, momentum, affine, track_running_stats, device, dtype)
         self.mode, self.activation = mode, activation
-        shape = tuple(num_features) if isinstance(num_features, Sequence) else (num_features,)
 
-        def full(value: float) -> Tensor:
-            return torch.full(shape, value, device=device, dtype=dtype)
-
-        self.register_parameter("weight", nn.Parameter(full(1.0)) if affine else None)
-        self.register_parameter("bias", nn.Parameter(full(0.0)) if affine else None)
-        count = torch.zeros((), dtype=torch.long, device=device)
-        buffers = {
-            "running_mean": full(0.0),
-            "running_var": full(1.0),
-            "num_batches_tracked": count,
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer if track_running_stats else None)
+    def _ranks(self) -> Ranks | None:
+        return None
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.batch_norm(
+        counter = self.num_batches_tracked if self.training and self.track_running_stats else None
+        momentum: float | Tensor | None = self.momentum
+        if momentum is None and counter is not None:
+            momentum = 1 / (counter + 1).double()  # a tensor, so that the host reads nothing
+        use_running = self.track_running_stats or not self.training
+        output = across_ranks(
+            self._ranks() if self.training else None,
             input,
-            self.running_mean,
-            self.running_var,
+            self.running_mean if use_running else None,
+            self.running_var if use_running else None,
             self.weight,
             self.bias,
             self.training,
-            self.momentum,
+            momentum,
             self.eps,
-            mode=self.mode,
-            residual=residual,
-            activation=self.activation,
+            self.mode,
+            residual,
+            self.activation,
         )
+        if counter is not None:
+            counter.add_(1)
+        return output
+
+    def extra_repr(self) -> str:
+        plain = super().extra_repr()  # type: ignore[no-untyped-call]
+        return f"{plain}, mode={self.mode!r}, activation={self.activation!r}"
+
+
+# Also torch's _BatchNorm, so that code which freezes norms still finds it after a conversion.
+class SyncBatchNorm(BatchNorm, _BatchNorm):  # type: ignore[misc, unused-ignore]
+    """`BatchNorm` whose training statistics are those of the whole process group.
+
+    Ranks are weighted by their number of elements. mmcv's `stats_mode="N"` weights them by their
+    number of samples, and `"default"` weights all that have data alike.
+    """
+
+    def __init__(
+        self,
+        num_features: int | Sequence[int],
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        stats_mode: str | None = None,
+        mode: str = "spatial",
+        activation: str | None = None,
+    ) -> None:
+        _require_choice("stats_mode", stats_mode, STATS_MODES)
+        settings = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*settings, mode=mode, activation=activation)
+        self.process_group, self.stats_mode = process_group, stats_mode
+
+    def _ranks(self) -> Ranks | None:
+        return Ranks.of(self.process_group, self.stats_mode)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, stats_mode={self.stats_mode!r}"

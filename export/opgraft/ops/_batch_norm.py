@@ -1,58 +1,76 @@
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from ._arguments import as_reals, in_layout_of, runs_channels_last, wide
-from ._binding import define
-
-ACTIVATIONS = {None: 0, "relu": 1, "relu6": 2, "silu": 3}
-MODES = ("spatial", "per_activation")
-_PARAMETERS = ["mean", "var", "weight", "bias"]
+from ._arguments import wide
+from ._norm_ranks import Ranks
+from ._norm_stages import ACTIVATIONS, Layout, backward_data, backward_sums, moments, normalise
+from ._norm_training import by_batch, move_towards
 
 
-def _backward(saved: Any, grad: Tensor) -> list[Tensor | None]:
-    x = saved.input.to(wide(grad.dtype))
-    shape = list(saved.mean.shape)
-    if not (saved.per_activation or saved.channels_last):
-        shape += [1] * (x.dim() - 2)
-    mean, var, weight, bias = (
-        fill if (value := getattr(saved, name)) is None else value.to(x.dtype).view(shape)
-        for name, fill in zip(_PARAMETERS, (0.0, 1.0, 1.0, 0.0), strict=True)
-    )
-    invstd = (var + saved.eps) ** -0.5
-    normalised = (x - mean) * invstd
-    grad = grad.to(x.dtype)
-    if saved.activation:
-        z = normalised * weight + bias + getattr(saved, "residual", 0)
-        if saved.activation == ACTIVATIONS["silu"]:
-            gate = torch.sigmoid(z)
-            grad = grad * gate * (1 + z * (1 - gate))
-        else:
-            top = 6 if saved.activation == ACTIVATIONS["relu6"] else torch.inf
-            grad = torch.where((z <= 0) | (z >= top), 0, grad)
-    grad_bias, grad_weight = grad.sum_to_size(shape), (grad * normalised).sum_to_size(shape)
-    scale = weight * invstd
-    parameters = [-grad_bias * scale, -0.5 * grad_weight * scale * invstd, grad_weight, grad_bias]
-    data = [grad * scale, grad] if hasattr(saved, "residual") else [grad * scale]
-    return [*data, *(each.reshape(saved.mean.shape) for each in parameters)]
+def _require_pair(names: str, first: Tensor | None, second: Tensor | None) -> None:
+    if (first is None) != (second is None):
+        raise ValueError(f"batch_norm: expected both {names}, or neither")
 
 
-_batch_norm = define("batch_norm", _backward, saves=["input", *_PARAMETERS])
-_batch_norm_add = define("batch_norm_add", _backward, saves=["input", "residual", *_PARAMETERS])
+def _running_views(input: Tensor, layout: Layout, **buffers: Tensor) -> list[Tensor]:
+    """Checked before anything is written or sent."""
+    data = layout.data(input)
+    shape = data.shape[1:] if layout.per_activation else input.shape[1:2]
+    views = [layout.parameter(buffer, input.dim()) for buffer in buffers.values()]
+    for name, view in zip(buffers, views, strict=True):
+        if view.shape != shape or view.device != input.device or not view.is_floating_point():
+            raise ValueError(
+                f"batch_norm: expected a floating {name} of shape {list(shape)} on {input.device}, "
+                f"got {view.dtype} {list(view.shape)} on {view.device}"
+            )
+    return views
 
 
-def _plain(parameter: Tensor | None, input: Tensor, per_activation: bool, last: bool) -> Any:
-    """Drops the unit axes of MIOpen's parameter shapes, and follows the data's layout."""
-    if parameter is None:
-        return None
-    if parameter.dim() == input.dim() and parameter.shape[0] == 1:
-        parameter = (
-            parameter[0]
-            if per_activation
-            else parameter[0].squeeze(list(range(1, input.dim() - 1)))
+def across_ranks(
+    ranks: Ranks | None,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float | Tensor | None,
+    eps: float,
+    mode: str,
+    residual: Tensor | None,
+    activation: str | None,
+) -> Tensor:
+    """`batch_norm`, with batch statistics pooled over `ranks` if there are any."""
+    layout = Layout.of(input, mode)
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"batch_norm: expected activation to be one of {tuple(ACTIVATIONS)}, got {activation!r}"
         )
-    return parameter.movedim(0, -1) if last and per_activation else parameter
+    _require_pair("running_mean and running_var", running_mean, running_var)
+    number = ACTIVATIONS[activation]
+    if running_mean is None or running_var is None:
+        return by_batch(input, residual, weight, bias, eps, layout, number, ranks)[0]
+    if not training:
+        parameters = layout.parameters(input, running_mean, running_var, weight, bias)
+        output = normalise(
+            layout.data(input), layout.data(residual), *parameters, eps, *layout, number
+        )
+        return layout.result(input, output)
+
+    if momentum is None:
+        raise ValueError(
+            "batch_norm: expected a momentum; for a cumulative average pass 1 / step, "
+            "or use nn.BatchNorm(momentum=None)"
+        )
+    running = _running_views(input, layout, running_mean=running_mean, running_var=running_var)
+    output, mean, _, var, any_data = by_batch(
+        input, residual, weight, bias, eps, layout, number, ranks
+    )
+    if any_data is not None or input.numel() > 0:
+        factor = momentum.to(mean.dtype) if isinstance(momentum, Tensor) else momentum
+        factor = factor if any_data is None else factor * any_data
+        for buffer, value in zip(running, (mean, var), strict=True):
+            move_towards(buffer, value, factor)
+    return output
 
 
 def batch_norm(
@@ -62,39 +80,74 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
     *,
     mode: str = "spatial",
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """`activation(batch_norm(input) + residual)` in one pass."""
-    if training:
-        raise NotImplementedError("batch_norm: only inference is supported; pass training=False")
-    if mode not in MODES:
-        raise ValueError(f"batch_norm: expected mode to be one of {MODES}, got {mode!r}")
-    if activation not in ACTIVATIONS:
-        raise ValueError(
-            f"batch_norm: expected activation to be one of {tuple(ACTIVATIONS)}, got {activation!r}"
-        )
-    if (running_mean is None) != (running_var is None):
-        raise ValueError("batch_norm: expected both running_mean and running_var, or neither")
-    per_activation = mode == "per_activation"
-    if running_mean is None:
-        axes = [0] if per_activation else [0, *range(2, input.dim())]
-        running_var, running_mean = torch.var_mean(input.to(wide(input.dtype)), axes, correction=0)
-    last = runs_channels_last(input)
-    parameters = [
-        _plain(parameter, input, per_activation, last)
-        for parameter in as_reals(input, running_mean, running_var, weight, bias)
-    ]
-    attrs = (eps, int(per_activation), int(last), ACTIVATIONS[activation])
-    data = input.movedim(1, -1) if last else input
-    if residual is None:
-        output = _batch_norm(data, *parameters, *attrs)
+    """`activation(norm(input) + residual)`, as `torch.nn.functional.batch_norm` takes it.
+
+    In training, or without running statistics, the batch's own are used. In training, running
+    statistics move towards them in place, by `momentum`. `mode` is "spatial" or "per_activation",
+    and `activation` is "relu", "relu6" or "silu".
+    """
+    return across_ranks(
+        None,
+        input,
+        running_mean,
+        running_var,
+        weight,
+        bias,
+        training,
+        momentum,
+        eps,
+        mode,
+        residual,
+        activation,
+    )
+
+
+def batch_norm_forward(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    mode: str = "spatial",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalises by the batch. Gives the output, the mean, and invstd = 1 / sqrt(var + eps)."""
+    layout = Layout.of(input, mode)
+    output, mean, invstd, *_ = by_batch(input, None, weight, bias, eps, layout)
+    return output, layout.statistic(mean), layout.statistic(invstd)
+
+
+def batch_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    weight: Tensor | None = None,
+    mean: Tensor | None = None,
+    invstd: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    mode: str = "spatial",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `batch_norm_forward`'s input, weight and bias.
+
+    Without `mean` and `invstd` they are worked out again, and only then is `eps` used.
+    """
+    layout = Layout.of(input, mode)
+    _require_pair("mean and invstd", mean, invstd)
+    data = layout.data(input).contiguous()
+    if mean is None or invstd is None:
+        statistics = moments(data, eps, *layout)[::2]
     else:
-        output = _batch_norm_add(
-            data, residual.movedim(1, -1) if last else residual, *parameters, *attrs
-        )
-    return in_layout_of(input, output, last)
+        statistics = [
+            layout.parameter(t.to(wide(input.dtype)), input.dim()) for t in (mean, invstd)
+        ]
+    grad = layout.data(grad_output).contiguous()
+    stage = (data, grad, *statistics, *layout.parameters(input, weight), None, None)
+    sums = backward_sums(*stage, *layout, 0)
+    grad_input = backward_data(*stage, *sums, *layout, 0)[0]
+    return layout.result(input, grad_input), layout.statistic(sums[0]), layout.statistic(sums[1])

@@ -1,0 +1,51 @@
+"""Runs unmodified mmcv-lite's `mmcv.ops` on our kernels."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import BuiltinImporter, ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from ..._errors import OpgraftError, UnavailableError, summary
+
+__all__ = ["install"]
+
+_NAME = "mmcv._ext"
+
+
+class _Extension(ModuleType):
+    """mmcv checks at import that every function exists, so the others raise only when called."""
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+            raise NotImplementedError(
+                f"opgraft does not supply {_NAME}.{name}; it needs a compiled mmcv"
+            )
+
+        return missing
+
+
+def install() -> None:
+    """Supplies `mmcv._ext`. Call it before anything imports `mmcv.ops`. It may be called again."""
+    if isinstance(sys.modules.get(_NAME), _Extension):
+        return
+    if _NAME in sys.modules:
+        raise OpgraftError(
+            f"a compiled {_NAME} is already loaded; call install() before importing mmcv.ops"
+        )
+    from ._functions import FUNCTIONS
+
+    try:
+        package: Any = import_module("mmcv")
+    except ImportError as error:
+        raise UnavailableError(
+            f"cannot import mmcv ({summary(error)}); install mmcv-lite"
+        ) from error
+    extension = _Extension(_NAME)
+    extension.__spec__ = ModuleSpec(_NAME, BuiltinImporter)  # type: ignore[arg-type]  # mmengine asks for a loader
+    vars(extension).update({function.__name__: function for function in FUNCTIONS})
+    sys.modules[_NAME] = package._ext = extension

@@ -1,0 +1,189 @@
+"""The real, unmodified mmcv-lite on our kernels."""
+
+import sys
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import opgraft
+from opgraft import nn
+
+from .cases import tin_shift
+from .support.case import assert_close
+from .support.ranks import run_ranks
+
+pytest.importorskip("mmcv", reason="mmcv-lite is not installed; `make setup` installs it")
+opgraft.compat.mmcv.install()
+
+import mmcv.ops  # noqa: E402
+from mmcv import _ext  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:This overload of addmm")
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """mmcv's module asks for the size of a process group."""
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 1)
+
+
+def test_install(monkeypatch):
+    from mmengine.utils.dl_utils import mmcv_full_available
+
+    opgraft.compat.mmcv.install()
+    assert sys.modules["mmcv._ext"] is _ext
+    assert mmcv_full_available()
+    assert mmcv.utils.collect_env()["MMCV Compiler"] == "opgraft"
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.roi_align_forward"):
+        mmcv.ops.roi_align(torch.ones(1, 1, 4, 4), torch.zeros(1, 5), 2)
+    monkeypatch.setitem(sys.modules, "mmcv._ext", types.ModuleType("mmcv._ext"))
+    with pytest.raises(opgraft.OpgraftError, match="before importing"):
+        opgraft.compat.mmcv.install()
+
+
+def test_tin_shift_and_its_true_gradient(device):
+    x = torch.randn(2, 4, 7, 6, device=device).transpose(2, 3).requires_grad_()
+    shift, grad = torch.tensor([[1, -2, 0], [3, 1, -1]], device=device).int(), torch.randn_like(x)
+    got, want = mmcv.ops.TINShift()(x, shift), tin_shift.reference(x, shift)
+    assert torch.equal(got, want)
+    assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (got, want)))
+
+
+@pytest.mark.parametrize("active", [0.4, 0.0])
+def test_masked_convolution(device, active):
+    module = mmcv.ops.MaskedConv2d(4, 5, (3, 5), padding=(1, 2)).to(device)
+    x = torch.randn(1, 4, 7, 9, device=device).contiguous(memory_format=torch.channels_last)
+    mask = (torch.rand(1, 7, 9, device=device) < active).float()
+    assert_close(module(x, mask), module(x) * mask)
+
+
+def test_a_mask_past_the_output_raises_instead_of_writing_there(device):
+    ones = torch.ones(1, 1, 3, 3, device=device)
+    with pytest.raises(IndexError, match="outside the convolution's 1 x 1 output"):
+        mmcv.ops.masked_conv2d(ones, ones[0], ones, ones[0, 0, 0, :1])
+
+
+def test_col2im_only_assigns():
+    image, at = torch.full((1, 1, 2, 2), 7.0), torch.tensor([0, 1])
+    _ext.masked_col2im_forward(
+        col=torch.tensor([[0.0, 5]]),
+        mask_h_idx=at,
+        mask_w_idx=at,
+        im=image,
+        height=2,
+        width=2,
+        channels=1,
+    )
+    assert image.flatten().tolist() == [0, 7, 7, 5]
+    with pytest.raises(ValueError, match=r"output of shape \[1, 1, 2, 2\], got \[3, 1, 2, 2\]"):
+        _ext.tin_shift_forward(image, at[None, :1], torch.zeros(3, 1, 2, 2))
+
+
+def test_each_stage_by_keyword(device):
+    x, dy = torch.randn(2, 4, 3, 5, device=device)
+    centre, weight, bias = torch.randn(3, 3, device=device)
+    mean, var, std, dw, db = torch.full((5, 3), torch.nan, device=device)
+    norm, y, dx = torch.full((3, *x.shape), torch.nan, device=device)
+    running = {"running_mean": torch.zeros_like(mean), "running_var": torch.ones_like(mean)}
+    _ext.sync_bn_forward_mean(input=x, mean=mean)
+    _ext.sync_bn_forward_var(input=x, mean=centre, var=var)
+    _ext.sync_bn_forward_output(
+        input=x,
+        mean=centre,
+        var=var,
+        weight=weight,
+        bias=bias,
+        **running,
+        norm=norm,
+        std=std,
+        output=y,
+        eps=0.5,
+        momentum=0.25,
+        group_size=3,
+    )
+    _ext.sync_bn_backward_param(grad_output=dy, norm=norm, grad_weight=dw, grad_bias=db)
+    _ext.sync_bn_backward_data(
+        grad_output=dy,
+        weight=weight,
+        grad_weight=dw,
+        grad_bias=db,
+        norm=norm,
+        std=std,
+        grad_input=dx,
+    )
+    for got, want in [
+        (mean, x.mean((0, 2))),
+        (var, (x - centre[:, None]).square().mean((0, 2))),
+        (std, (var + 0.5).sqrt()),
+        (norm, (x - centre[:, None]) / std[:, None]),
+        (y, norm * weight[:, None] + bias[:, None]),
+        (running["running_mean"], 0.25 * centre),
+        (running["running_var"], 0.75 + 0.25 * var * 60 / 59),
+        (dw, (dy * norm).sum((0, 2))),
+        (db, dy.sum((0, 2))),
+        (dx, (weight / std)[:, None] * (dy - (dw[:, None] * norm + db[:, None]) / 20)),
+    ]:
+        assert_close(got, want)
+
+
+def batch(dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return (2 * torch.randn(2, 6, 4, 5, 3, generator=generator) + 1).to(dtype)
+
+
+def train_mmcvs_module(rank, size, device):
+    results = {}
+    for mode, dtype in (("default", torch.float32), ("N", torch.float16)):
+        torch.manual_seed(0)
+        module, (x, grad) = (
+            mmcv.ops.SyncBatchNorm(4, stats_mode=mode),
+            batch(dtype).chunk(size, 1)[rank],
+        )
+        x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+        output = module(x)
+        output.backward(grad)
+        results[dtype] = output.detach(), x.grad, module.weight.grad, module.state_dict()
+    return results
+
+
+def test_sync_batch_norm_on_two_processes_and_its_checkpoint(tmp_path):
+    ranks = run_ranks(train_mmcvs_module, 2, tmp_path)
+    for dtype in (torch.float32, torch.float16):
+        outputs, grads, weight_grads, states = zip(*(rank[dtype] for rank in ranks), strict=True)
+        x, grad = batch(dtype).double()
+        weight, bias = (states[0][name].double().requires_grad_() for name in ("weight", "bias"))
+        mean, var = torch.zeros_like(x[0, :, 0, 0]), torch.ones_like(x[0, :, 0, 0])
+        expected = F.batch_norm(x := x.clone().requires_grad_(), mean, var, weight, bias, True)
+        expected.backward(grad)
+        assert_close(torch.cat(outputs), expected)
+        assert_close(torch.cat(grads), x.grad)
+        assert_close(weight_grads[1], weight.grad / 2)
+        ours = nn.SyncBatchNorm(4)
+        ours.load_state_dict(states[1])
+        assert_close(ours.eval()(x.float()), F.batch_norm(x, mean, var, weight, bias))
+
+
+def test_mmcvs_modules_export_to_our_nodes(alone, tmp_path):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.conv = mmcv.ops.TINShift(), mmcv.ops.MaskedConv2d(4, 3, 3, padding=1)
+            self.norm = mmcv.ops.SyncBatchNorm(4)
+            self.untracked = mmcv.ops.SyncBatchNorm(4, track_running_stats=False)
+
+        def forward(self, x, shift):
+            clip = self.shift(self.untracked(self.norm(x)).flatten(2)[None], shift)
+            frame = clip[:, 1].view(1, *x.shape[1:])
+            return self.conv(frame, x[:1, 0])
+
+    forward = mmcv.ops.masked_conv.MaskedConv2dFunction.forward
+    example = (torch.randn(3, 4, 6, 7), torch.tensor([[1, -1]]).int())
+    report = opgraft.to_onnx(
+        Model(), example, tmp_path / "m.onnx", dynamic_shapes=({2: "h", 3: "w"}, None)
+    )
+    assert report.nodes == {"OpgraftBatchNorm": 1, "OpgraftTinShift": 1, "OpgraftMaskedConv2d": 1}
+    assert len(report.checks) == 4
+    assert mmcv.ops.masked_conv.MaskedConv2dFunction.forward is forward
