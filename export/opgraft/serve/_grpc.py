@@ -1,0 +1,161 @@
+"""KServe v2 over gRPC, with Triton's calls for model configuration and streams."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from . import _protobuf
+from ._refusal import Reason, Refusal
+from ._service import Call, Service, footprint
+
+_SERVICE = "inference.GRPCInferenceService"
+
+
+async def _abort(context: Any, refusal: Refusal) -> None:
+    await context.abort(grpc.StatusCode[refusal.reason.grpc], str(refusal))
+
+
+def _question(name: str, answer: Callable[[Any], dict[str, Any]]) -> Any:
+    """The handler of a call that is answered at once, with the fields of its response."""
+
+    async def handle(wire: bytes, context: Any) -> Any:
+        try:
+            if len(wire) > _protobuf.SURELY_SMALL:
+                raise Refusal(Reason.TOO_LARGE, f"expected at most {_protobuf.SURELY_SMALL} bytes")
+            request = getattr(service_pb2, f"{name}Request").FromString(wire)
+            return getattr(service_pb2, f"{name}Response")(**answer(request)).SerializeToString()
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"expected a {name}Request")
+        except Refusal as refusal:
+            await _abort(context, refusal)
+
+    return grpc.unary_unary_rpc_method_handler(handle)
+
+
+class _Inference:
+    def __init__(self, service: Service) -> None:
+        self._service, self._limits = service, service.limits
+
+    async def _answer(self, call: Call, wire: bytes, reply: Any = None) -> bytes:
+        """On a stream, `reply` gets the request's id as soon as that is known."""
+        service, limits = self._service, self._limits
+        call.hold(len(wire))
+        message = await service.convert(len(wire), _protobuf.parse, wire, limits)
+        name, request_id = message.model_name, message.id
+        if reply is not None:
+            reply.infer_response.id = request_id
+        queue = call.choose(name, message.model_version)
+        request = await service.convert(
+            len(wire), _protobuf.decode, queue.model.runner, message, limits
+        )
+        del message
+        results = await call.infer(queue, request)
+        fields = name, request_id, request.outputs, results, reply is not None
+        return await service.convert(footprint(results), _protobuf.encode, *fields)
+
+    async def _read(self, context: Any) -> bytes:
+        seconds, task = self._limits.client_seconds, asyncio.current_task()
+        assert task
+        late = False
+
+        def give_up() -> None:
+            nonlocal late
+            late = task.cancel()
+
+        # asyncio.wait_for would cost each request a second task before Python 3.12.
+        timer = asyncio.get_running_loop().call_later(seconds, give_up)
+        try:
+            wire = await context.read()
+        except asyncio.CancelledError:
+            if late:
+                raise Refusal(
+                    Reason.TIMEOUT, f"expected the request within {seconds:g} s"
+                ) from None
+            raise
+        finally:
+            timer.cancel()
+        if not isinstance(wire, bytes):
+            raise Refusal(Reason.INVALID, "the call ended before its request")
+        return wire
+
+    async def infer(self, _: Any, context: Any) -> bytes | None:
+        try:
+            with Call(self._service, "grpc") as call:
+                call.admit()
+                call.require_room(1)
+                return await self._answer(call, await self._read(context))
+        except Refusal as refusal:
+            code, details = grpc.StatusCode[refusal.reason.grpc], str(refusal)
+        context.set_code(code)
+        context.set_details(details)
+        return b""
+
+    async def _next(self, context: Any) -> Any:
+        """The stream's next request, or None when it or the server ends."""
+        reading = asyncio.ensure_future(context.read())
+        stopping = asyncio.ensure_future(self._service.stopping.wait())
+        try:
+            await asyncio.wait([reading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            return reading.result() if reading.done() else None
+        finally:
+            reading.cancel()
+            stopping.cancel()
+
+    async def _turn(self, context: Any) -> bool:
+        if not isinstance(wire := await self._next(context), bytes):
+            return False
+        reply, seconds = service_pb2.ModelStreamInferResponse(), self._limits.client_seconds
+        try:
+            with Call(self._service, "grpc") as call:
+                answer = await self._answer(call, wire, reply)
+        except Refusal as refusal:
+            reply.error_message = str(refusal)
+            answer = reply.SerializeToString()
+        try:
+            await asyncio.wait_for(context.write(answer), seconds)
+        except asyncio.TimeoutError:
+            return False
+        return True
+
+    async def stream(self, _: Any, context: Any) -> None:
+        """Answers in order, one at a time. A bad request gets its error, and the stream goes on."""
+        while await self._turn(context):
+            if self._service.stopping.is_set():
+                break
+        if self._service.stopping.is_set():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+
+
+def grpc_server(service: Service) -> grpc.aio.Server:
+    milliseconds = round(service.limits.client_seconds * 1e3)
+    server = grpc.aio.server(
+        options=[
+            ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+            ("grpc.max_receive_message_length", service.limits.body_bytes),
+            ("grpc.server_handshake_timeout_ms", milliseconds),
+            ("grpc.max_connection_idle_ms", milliseconds),
+            ("grpc.keepalive_time_ms", milliseconds),
+            ("grpc.keepalive_timeout_ms", milliseconds),
+            ("grpc.http2.ping_timeout_ms", milliseconds),
+        ]
+    )
+    answers: dict[str, Callable[[Any], dict[str, Any]]] = {
+        "ServerLive": lambda _: {"live": True},
+        "ServerReady": lambda _: {"ready": service.ready()},
+        "ServerMetadata": lambda _: service.metadata,
+        "ModelReady": lambda r: {"ready": service.model_ready(r.name, r.version)},
+        "ModelMetadata": lambda r: service.model_metadata(r.name, r.version),
+        "ModelConfig": lambda r: {"config": service.model_config(r.name, r.version)},
+        "RepositoryIndex": lambda _: {"models": service.index()},
+    }
+    inference = _Inference(service)
+    handlers = {name: _question(name, answer) for name, answer in answers.items()}
+    # On the wire this is the unary call. As a stream, it starts before its message has come.
+    handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(inference.infer)
+    handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(inference.stream)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
+    return server

@@ -1,0 +1,205 @@
+"""KServe v2 over HTTP, with Triton's extensions for binary tensors and model configuration."""
+
+import asyncio
+import logging
+import re
+from typing import Any
+from urllib.parse import unquote
+
+import prometheus_client
+from aiohttp import HttpVersion11, hdrs, web
+from google.protobuf.json_format import MessageToDict
+
+from .._errors import InputError
+from . import _json
+from ._refusal import Reason, Refusal, brief
+from ._service import Call, Service, footprint
+
+_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
+_COMPRESSED = ("gzip", "x-gzip", "deflate")
+_LINGER_SECONDS = 5  # a refused body is discarded this long, so that its sender sees the answer
+
+# aiohttp logs a traceback for each malformed request, after it has answered with 400.
+_aiohttp_log = logging.getLogger("opgraft.http")
+_aiohttp_log.addFilter(
+    lambda record: not (record.exc_info and 400 <= getattr(record.exc_info[1], "code", 0) < 500)
+)
+
+
+def _error(status: int, message: str, **headers: str) -> web.Response:
+    return web.json_response({"error": message}, status=status, headers=headers)
+
+
+def _readiness(ready: bool) -> web.Response:
+    return web.json_response({"ready": ready}, status=200 if ready else 503)
+
+
+def _config_json(config: Any) -> dict[str, Any]:
+    """As Triton gives it: protobuf's own JSON would quote each 64-bit number."""
+    plain = MessageToDict(
+        config, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    for entry in [*plain["input"], *plain["output"]]:
+        entry["dims"] = list(map(int, entry["dims"]))
+    if config.HasField("dynamic_batching"):
+        delay = config.dynamic_batching.max_queue_delay_microseconds
+        plain["dynamic_batching"] = {"max_queue_delay_microseconds": delay}
+    return plain
+
+
+def _json_length(request: web.BaseRequest) -> int | None:
+    text = request.headers.get(_json.JSON_LENGTH)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise InputError(f"expected {_json.JSON_LENGTH} to be a number, got {brief(text)}")
+    return None if text is None else int(text)
+
+
+class _Handler:
+    def __init__(self, service: Service) -> None:
+        self._service, self._limits = service, service.limits
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.rel_url.raw_path
+        found = _MODEL.fullmatch(path)
+        name, version, action = found.groups("") if found else ("", "", "")
+        posted = action == "infer" or path == "/v2/repository/index"
+        try:
+            if posted and request.method != "POST":
+                return _error(405, f"expected POST, got {request.method}", Allow="POST")
+            if action == "infer":
+                return await self._infer(request, unquote(name), version)
+            answer = self._about_model(unquote(name), version, action) if found else self._get(path)
+            if not posted and request.method not in ("GET", "HEAD"):
+                return _error(405, f"expected GET, got {request.method}", Allow="GET, HEAD")
+            return answer
+        except Refusal as refusal:
+            answer = _error(refusal.reason.http, str(refusal))
+            if refusal.reason is Reason.TIMEOUT or self._service.stopping.is_set():
+                answer.force_close()
+            return answer
+
+    def _get(self, path: str) -> web.Response:
+        service = self._service
+        match path.rstrip("/"):
+            case "/v2":
+                return web.json_response(service.metadata)
+            case "/v2/health/live":
+                return web.json_response({"live": True})
+            case "/v2/health/ready":
+                return _readiness(service.ready())
+            case "/v2/repository/index":
+                return web.json_response(service.index())
+            case "/metrics":
+                return web.Response(
+                    body=prometheus_client.generate_latest(service.metrics.registry),
+                    headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4},
+                )
+        raise Refusal(
+            Reason.NOT_FOUND,
+            f"there is no endpoint {brief(path)}; inference is at /v2/models/NAME/infer",
+        )
+
+    def _about_model(self, name: str, version: str, action: str) -> web.Response:
+        if action == "config":
+            return web.json_response(_config_json(self._service.model_config(name, version)))
+        if action == "ready":
+            self._service.queue(name, version)
+            return _readiness(self._service.model_ready(name, version))
+        return web.json_response(self._service.model_metadata(name, version))
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limits.body_bytes:
+            raise Refusal(
+                Reason.TOO_LARGE, f"expected a body of at most {self._limits.body_bytes} bytes"
+            )
+
+    async def _gather(self, request: web.BaseRequest, call: Call) -> bytearray:
+        """Bytes count as they come, so to announce a large body reserves nothing."""
+        body = bytearray()
+        while chunk := await request.content.readany():
+            self._check_size(len(body) + len(chunk))
+            call.hold(len(body) + len(chunk))
+            body += chunk
+        return body
+
+    async def _body(self, request: web.BaseRequest, call: Call) -> bytes | bytearray:
+        encoding = request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
+        if encoding != "identity" and encoding not in _COMPRESSED:
+            raise Refusal(
+                Reason.UNSUPPORTED,
+                f"expected the Content-Encoding gzip or deflate, got {brief(encoding)}",
+            )
+        announced = request.content_length or 0
+        self._check_size(announced)
+        call.require_room(announced)
+        body: bytes | bytearray
+        if request.content.is_eof():  # a small body comes with its headers, and needs no timer
+            body = await self._gather(request, call)
+        else:
+            expects = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
+            if expects and request.version == HttpVersion11 and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            seconds = self._limits.client_seconds
+            try:
+                body = await asyncio.wait_for(self._gather(request, call), seconds)
+            except asyncio.TimeoutError:
+                raise Refusal(Reason.TIMEOUT, f"expected the body within {seconds:g} s") from None
+            except web.RequestPayloadError:
+                raise InputError("the body is cut short, or its chunks are malformed") from None
+        if encoding in _COMPRESSED:
+            body = await self._service.convert(None, _json.inflate, body, self._limits.body_bytes)
+            call.hold(len(body))
+        return body
+
+    async def _send(self, request: web.BaseRequest, call: Call, response: web.Response) -> None:
+        """Within the call, so that a client which does not read holds memory only so long."""
+
+        def give_up() -> None:
+            call.gave_up = Reason.TIMEOUT
+            if request.transport:
+                request.transport.abort()
+
+        timer = asyncio.get_running_loop().call_later(self._limits.client_seconds, give_up)
+        try:
+            await response.prepare(request)
+            await response.write_eof()
+        finally:
+            timer.cancel()
+
+    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> web.Response:
+        service = self._service
+        with Call(service, "http") as call:
+            queue = call.choose(name, version)
+            call.admit()
+            split, body = _json_length(request), await self._body(request, call)
+            asked = await service.convert(
+                len(body), _json.decode, queue.model.runner, body, split, self._limits
+            )
+            del body
+            results = await call.infer(queue, asked)
+            body, split = await service.convert(
+                footprint(results), _json.encode, name, asked, results
+            )
+            call.hold(len(body), force=True)
+            headers = {"Content-Type": "application/json"}
+            if split is not None:
+                headers = {
+                    "Content-Type": "application/octet-stream",
+                    _json.JSON_LENGTH: f"{split}",
+                }
+            response = web.Response(body=body, headers=headers)
+            await self._send(request, call, response)
+        return response
+
+
+def http_server(service: Service) -> web.ServerRunner:
+    server = web.Server(
+        _Handler(service),
+        handler_cancellation=True,  # a request leaves the queue when its client leaves
+        auto_decompress=False,  # it would inflate on the event loop, and even what it discards
+        keepalive_timeout=service.limits.client_seconds,
+        lingering_time=_LINGER_SECONDS,
+        access_log=None,
+        logger=_aiohttp_log,
+    )
+    return web.ServerRunner(server, shutdown_timeout=1)

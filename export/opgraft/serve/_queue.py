@@ -1,0 +1,142 @@
+"""One model's waiting requests, and the thread that runs them in batches."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from ._batches import rows, signature
+from ._metrics import ModelMetrics
+from ._model import Model
+from ._refusal import Reason, Refusal
+from ._tensors import Request, Tensors
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    request: Request
+    rows: int
+    arrived: float
+    outcome: "asyncio.Future[Tensors | Exception]"
+
+
+@dataclass(slots=True)
+class _Group:
+    """Jobs that may share a batch, oldest first."""
+
+    jobs: list[_Job] = field(default_factory=list)
+    rows: int = 0
+
+
+def _deliver(jobs: list[_Job], outcomes: list[Tensors | Exception]) -> None:
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if not job.outcome.cancelled():
+            job.outcome.set_result(outcome)
+
+
+class Queue:
+    """The thread takes its next batch itself, so the model never waits for the event loop."""
+
+    def __init__(self, model: Model, limit: int, metrics: ModelMetrics) -> None:
+        self.model, self._limit, self._metrics = model, limit, metrics
+        self._largest, self._wait = model.batching.rows, model.batching.wait_seconds
+        self._groups: dict[Hashable, _Group] = {}  # under None, those that run alone
+        self._length, self._closed = 0, False
+        self._changed = threading.Condition(threading.Lock())
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._work, name=f"model {model.name}", daemon=True)
+        self._thread.start()
+        metrics.waiting.set_function(lambda: self._length)
+
+    def require_room(self) -> None:
+        if self._length >= self._limit:
+            raise Refusal(
+                Reason.UNAVAILABLE,
+                f"the queue of {self.model.name} is full, at {self._limit} requests; "
+                "try again later",
+            )
+
+    async def infer(self, request: Request) -> Tensors | Exception:
+        self.require_room()
+        job = _Job(request, rows(request.feeds), time.monotonic(), self._loop.create_future())
+        key = signature(request.feeds) if 0 < job.rows < self._largest else None
+        with self._changed:
+            group = self._groups.get(key) or self._groups.setdefault(key, _Group())
+            group.jobs.append(job)
+            group.rows += job.rows
+            self._length += 1
+            if len(group.jobs) == 1 or group.rows >= self._largest:
+                self._changed.notify()
+        try:
+            return await job.outcome
+        except asyncio.CancelledError:  # its client has gone
+            with self._changed:
+                if job in group.jobs:
+                    self._remove(key, job)
+            raise
+
+    def hurry(self) -> None:
+        """Stops waiting for batches to fill."""
+        with self._changed:
+            self._wait = 0
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _remove(self, key: Hashable, job: _Job) -> None:
+        group = self._groups[key]
+        group.jobs.remove(job)
+        group.rows -= job.rows
+        self._length -= 1
+        if not group.jobs:
+            del self._groups[key]
+
+    def _due(self, key: Hashable) -> float:
+        group = self._groups[key]
+        full = key is None or group.rows >= self._largest
+        return group.jobs[0].arrived + (0 if full else self._wait)
+
+    def _take(self) -> list[_Job]:
+        """Waits for the batch that is due first. It is empty once the queue is closed."""
+        with self._changed:
+            while not self._closed:
+                if not self._groups:
+                    self._changed.wait()
+                    continue
+                key = min(self._groups, key=self._due)
+                if (early := self._due(key) - time.monotonic()) > 0:
+                    self._changed.wait(early)
+                    continue
+                first, *others = self._groups[key].jobs
+                batch, room = [first], 0 if key is None else self._largest - first.rows
+                for job in others:
+                    if not room:
+                        break
+                    if job.rows <= room:
+                        batch.append(job)
+                        room -= job.rows
+                for job in batch:
+                    self._remove(key, job)
+                return batch
+            return []
+
+    def _run(self, jobs: list[_Job]) -> bool:
+        if not jobs:
+            return False
+        start = time.monotonic()
+        outcomes = self.model.run([job.request for job in jobs])
+        self._metrics.compute_seconds.observe(time.monotonic() - start)
+        self._metrics.batch_size.observe(sum(job.rows or 1 for job in jobs))
+        for job in jobs:
+            self._metrics.queue_seconds.observe(start - job.arrived)
+        self._loop.call_soon_threadsafe(_deliver, jobs, outcomes)
+        return True
+
+    def _work(self) -> None:
+        while self._run(self._take()):  # no variable keeps the last batch's arrays
+            pass

@@ -1,0 +1,47 @@
+"""Why a request gets no result, in the terms of both protocols."""
+
+import enum
+import logging
+import reprlib
+
+from .._errors import InputError, summary
+
+_LONGEST_MESSAGE = 600  # gRPC sends it percent-encoded, in a trailer of at most 8 KiB
+
+_log = logging.getLogger("opgraft")
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxlevel = 80, 2
+brief = _brief.repr
+"""Quotes a value from a request, which may be huge."""
+
+
+class Reason(enum.Enum):
+    INVALID = 400, "INVALID_ARGUMENT"
+    NOT_FOUND = 404, "NOT_FOUND"
+    TIMEOUT = 408, "DEADLINE_EXCEEDED"
+    TOO_LARGE = 413, "RESOURCE_EXHAUSTED"
+    UNSUPPORTED = 415, "UNIMPLEMENTED"
+    CANCELLED = 499, "CANCELLED"
+    INTERNAL = 500, "INTERNAL"
+    UNAVAILABLE = 503, "UNAVAILABLE"
+
+    def __init__(self, http: int, grpc: str) -> None:
+        self.http, self.grpc = http, grpc
+
+
+class Refusal(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        cut = len(message) > _LONGEST_MESSAGE
+        super().__init__(message[:_LONGEST_MESSAGE] + "..." * cut)
+        self.reason = reason
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, InputError):
+        return Refusal(Reason.INVALID, str(error))
+    if isinstance(error, MemoryError):
+        return Refusal(Reason.UNAVAILABLE, "the server is out of memory; try again later")
+    _log.error("A request failed in the server", exc_info=error)
+    return Refusal(Reason.INTERNAL, summary(error))

@@ -1,0 +1,241 @@
+"""Writes one model into a Triton model repository."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf import text_format
+from onnx import external_data_helper
+
+from .._errors import InputError, require_choice
+from .._files import require_file, staging
+from .._libraries import onnxruntime_library, tensorrt_library
+from ..runtime._arrays import BFLOAT16
+from ..runtime._inline import inline
+from ..runtime._load import _ordinal
+from ..runtime._model import interface, our_nodes, read_model, tensors
+from ..runtime._placement import KERNELS, bodies, place
+from ..runtime._runner import TensorInfo
+from ..runtime._tensorrt import engine_backend
+from ._config import model_config
+from ._model import Model
+from ._settings import Source
+from ._tensors import require_datatypes
+
+_BACKENDS = ("auto", "onnxruntime", "tensorrt", "python")
+# Triton makes a name part of a path, a URL and, in the Python backend, a shell command.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_PLUGINS = "libopgraft_trt.so"
+_MODEL_PY = 'from opgraft.serve import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
+_LOOPBACK = [f"--{port}-address=127.0.0.1" for port in ("http", "grpc", "metrics")]
+
+_log = logging.getLogger("opgraft")
+
+
+@dataclass(frozen=True)
+class RepositoryReport:
+    path: Path
+    backend: str
+    max_batch: int
+    files: list[str]
+    notes: list[str]
+    command: str
+
+    def __str__(self) -> str:
+        batching = f"batches of up to {self.max_batch}" if self.max_batch > 1 else "not batched"
+        lines = [f"Wrote {self.path} for Triton's {self.backend} backend, {batching}"]
+        lines += [f"  {name}" for name in self.files] + [f"Note: {note}" for note in self.notes]
+        return "\n".join([*lines, "Start Triton with:", f"  {self.command}"])
+
+
+def _choose_backend(asked: str, source: Source, engine: str | None) -> str:
+    require_choice("backend", asked, _BACKENDS)
+    natural = {None: "onnxruntime", "tensorrt": "tensorrt", "tensorrt_rtx": "python"}[engine]
+    if asked in ("auto", natural, "python"):
+        return natural if asked == "auto" else asked
+    if engine is None:
+        raise InputError(f"{source.path} is no engine; make one with `opgraft build` first")
+    raise InputError(
+        f"{source.path} is a {engine} engine, which Triton's {asked} backend cannot load; "
+        f"use --backend {natural}"
+    )
+
+
+def _check_target(source: Source, target: Path, overwrite: bool) -> None:
+    if not _NAME.fullmatch(source.name):
+        raise InputError(
+            "expected a model name of up to 128 letters, digits, '_', '-' and '.', with neither of "
+            f"the last two first, got {source.name!r}; choose one with --name"
+        )
+    if not os.path.lexists(target):
+        return
+    if not overwrite:
+        raise InputError(f"{target} exists; pass --overwrite to replace it and all its versions")
+    if not (target / "config.pbtxt").is_file():
+        raise InputError(f"{target} has no config.pbtxt, so it is not replaced; move it away")
+    if source.path.resolve().is_relative_to(target.resolve()):
+        raise InputError(f"to replace {target} would delete {source.path}; move that out first")
+
+
+def _check_tensors(infos: Sequence[TensorInfo], backend: str) -> None:
+    require_datatypes(infos)
+    for info in infos:
+        if info.shape is None or 0 in info.shape:
+            raise InputError(f"Triton needs a known rank and no fixed size of 0, but got {info}")
+        if info.dtype == BFLOAT16 and backend == "python":
+            raise InputError(
+                f"{info.name} is bfloat16, which Triton's Python backend cannot hand to numpy; "
+                "use another backend, or `opgraft serve`"
+            )
+
+
+def _pad_scalars(config: Any) -> list[str]:
+    """Triton insists on one dimension beside the batch's. Gives a note for each tensor changed."""
+    notes = []
+    for entry in [*config.input, *config.output]:
+        if not entry.dims:
+            entry.dims.append(1)
+            if config.max_batch_size:
+                entry.reshape.SetInParent()
+            shape = "[rows, 1]" if config.max_batch_size else "[1]"
+            notes.append(f"clients see {entry.name} with the shape {shape}")
+    return notes
+
+
+def _place_instances(config: Any, device: str, count: int) -> None:
+    """With no kind, Triton takes every GPU, or the CPU if there is none."""
+    group, ordinal = config.instance_group.add(count=count), _ordinal(device)
+    if device != "auto":
+        group.kind = "KIND_CPU" if device == "cpu" else "KIND_GPU"
+    if ordinal is not None:
+        group.gpus.append(ordinal)
+
+
+def _copy_weights(model: onnx.ModelProto, source: Path, version: Path) -> None:
+    external = filter(external_data_helper.uses_external_data, tensors(model))
+    for location in {Path(external_data_helper.ExternalDataInfo(t).location) for t in external}:
+        if (version / location.parts[0]).is_file():
+            raise InputError(f"{source} keeps its weights in {location}, a name that Triton needs")
+        (version / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.parent / location, version / location)
+
+
+def _for_onnxruntime(
+    source: Source, model: onnx.ModelProto, config: Any, folder: Path, home: Path
+) -> None:
+    # With the library loaded, a node runs as its body only if it has been replaced by it.
+    target = "cpu" if source.device == "cpu" else "cuda"
+    inline(model, bodies(place(model, source.kernels, target)))
+    (folder / "1" / "model.onnx").write_bytes(model.SerializeToString())
+    if our_nodes(model):
+        library = Path(shutil.copy(onnxruntime_library(), folder))
+        config.model_operations.op_library_filename.append(str(home / source.name / library.name))
+    if source.threads:
+        config.parameters["intra_op_thread_count"].string_value = str(source.threads)
+
+
+def _for_python(source: Source, file: str, config: Any, folder: Path) -> None:
+    shutil.copyfile(source.path, folder / "1" / file)
+    (folder / "1" / "model.py").write_text(_MODEL_PY)
+    settings = {
+        "file": file,
+        "kernels": source.kernels,
+        "threads": str(source.threads or 0),
+        "tf32": "true" if source.tf32 else "false",
+    }
+    for key, value in settings.items():
+        config.parameters[key].string_value = value
+
+
+def _install(folder: Path, target: Path) -> None:
+    """The folder appears whole, and a failure puts back the one that it was to replace."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+    old = folder.with_name(".replaced")
+    try:
+        if os.path.lexists(target):
+            target.rename(old)
+        folder.rename(target)
+    except BaseException:
+        if os.path.lexists(old) and not os.path.lexists(target):
+            old.rename(target)
+        raise
+
+
+def _command(repository: Path, home: Path, name: str) -> str:
+    """For the whole repository: an engine written earlier needs the plugins too."""
+    # Older Python backends hand the model's path to a shell unquoted, so an odd one is not given.
+    plain = shlex.quote(str(home)) == str(home)
+    root = home if plain else Path()
+    words = ["tritonserver", f"--model-repository={root}", *_LOOPBACK]
+    owners = sorted(file.parent.name for file in repository.glob(f"[!.]*/{_PLUGINS}"))
+    if owners:
+        plugins = root / (name if name in owners else owners[0]) / _PLUGINS
+        words.append(f"--backend-config=tensorrt,plugins={plugins}")
+    return ("" if plain else f"cd {shlex.quote(str(home))} && ") + shlex.join(words)
+
+
+def write_model(
+    source: Source,
+    repository: Path,
+    *,
+    backend: str = "auto",
+    instances: int = 1,
+    mount: Path | None = None,
+    overwrite: bool = False,
+) -> RepositoryReport:
+    """`mount` is where Triton will see the repository, if not where it is now."""
+    engine = engine_backend(require_file(source.path))
+    backend = _choose_backend(backend, source, engine)
+    require_choice("kernels", source.kernels, KERNELS)
+    target, home = repository / source.name, mount or repository.resolve()
+    _check_target(source, target, overwrite)
+    if not home.is_absolute():
+        raise InputError(f"expected --mount to be an absolute path, got {home}")
+    if not source.tf32 and backend != "python":
+        raise InputError("--no-tf32 is for the python backend; an engine fixes it when it is built")
+
+    model = None if engine else read_model(source.path)
+    if model:
+        inputs, outputs = interface(model)
+        _check_tensors([*inputs, *outputs], backend)
+    batching, notes = source.batching, []
+    if engine or batching.rows > 1:  # only these need the file to run here
+        loaded = Model(source, one_for_one=backend != "python")
+        inputs, outputs = list(loaded.runner.inputs), list(loaded.runner.outputs)
+        _check_tensors([*inputs, *outputs], backend)
+        batching = loaded.batching
+        if loaded.note:
+            notes.append(f"--max-batch {source.batching.rows} was not followed, as {loaded.note}")
+    config = model_config(source.name, backend, inputs, outputs, batching)
+    notes += _pad_scalars(config)
+    _place_instances(config, source.device, instances)
+
+    _log.info("Writing %s", target)
+    with staging(repository / f".{source.name}") as scratch:
+        folder = scratch / source.name
+        (folder / "1").mkdir(parents=True)
+        if backend == "python":
+            _for_python(source, "model.engine" if engine else "model.onnx", config, folder)
+            notes.append("Triton's Python needs opgraft installed, with the runtime for this file")
+        elif model:
+            _for_onnxruntime(source, model, config, folder, home)
+        else:
+            shutil.copyfile(source.path, folder / "1" / "model.plan")
+            shutil.copy(tensorrt_library(), folder / _PLUGINS)
+        if model:
+            _copy_weights(model, source.path, folder / "1")
+        text = text_format.MessageToString(config, use_short_repeated_primitives=True)
+        (folder / "config.pbtxt").write_text(text, encoding="utf-8")
+        files = sorted(str(f.relative_to(folder)) for f in folder.rglob("*") if f.is_file())
+        _install(folder, target)
+    command = _command(repository, home, source.name)
+    return RepositoryReport(target, backend, batching.rows, files, notes, command)

@@ -1,0 +1,141 @@
+"""The server's life: bind, load, serve, drain."""
+
+import asyncio
+import gc
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import uvloop
+from aiohttp import web
+
+from .._errors import InputError
+from ._grpc import grpc_server
+from ._http import http_server
+from ._model import Model
+from ._service import Service
+from ._settings import Limits, Source
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_BACKLOG = 1024
+_POLL_SECONDS = 0.01
+_FOR_EVER = 1e6  # seconds
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    backend: str
+    device: str
+    max_batch: int
+    note: str
+
+    def __str__(self) -> str:
+        batching = f"batches of up to {self.max_batch}" if self.max_batch > 1 else "not batched"
+        why = self.note and f", as {self.note}"
+        return f"{self.name}: {self.backend} on {self.device}, {batching}{why}"
+
+
+@dataclass(frozen=True)
+class Ready:
+    http: str
+    grpc: str
+    loopback: bool
+    models: list[Served]
+
+    def __str__(self) -> str:
+        warning = "Anyone who can reach these ports can use them: there is no authentication."
+        where = f"Ready: HTTP on {self.http}, gRPC on {self.grpc}, metrics at /metrics."
+        return "\n".join([*map(str, self.models), *[warning] * (not self.loopback), where])
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (socket.gaierror, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host!r}: it is not an address or a host") from error
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on {_address(host, port)}: {os.strerror(error.errno or 0).lower()}; "
+            f"choose another {flag} or --host"
+        ) from error
+
+
+def _stop_on_signals(service: Service) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        service.stop()
+        for number in _SIGNALS:  # a second signal does not wait
+            loop.add_signal_handler(number, os._exit, 128 + number)
+
+    for number in _SIGNALS:
+        loop.add_signal_handler(number, stop)
+
+
+async def _serve(
+    sources: Sequence[Source],
+    host: str,
+    http_port: int,
+    grpc_port: int,
+    limits: Limits,
+    announce: Callable[[Ready], None],
+) -> None:
+    service = Service([source.name for source in sources], limits)
+    _stop_on_signals(service)
+    async with AsyncExitStack() as stack:
+        stack.callback(service.close)
+        listener = stack.enter_context(_listen(host, http_port, "--http-port"))
+        # The kernel ends a connection whose peer has not taken our bytes for so long.
+        milliseconds = round(limits.client_seconds * 1e3)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        host, http_port = listener.getsockname()[:2]
+        _listen(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it cannot bind
+
+        rpc, http = grpc_server(service), http_server(service)
+        grpc_port = rpc.add_insecure_port(_address(host, grpc_port))
+        await rpc.start()
+        stack.push_async_callback(rpc.stop, None)
+        await http.setup()
+        stack.push_async_callback(http.cleanup)
+        site = web.SockSite(http, listener, backlog=_BACKLOG)
+        await site.start()
+
+        served = []
+        for source in sources:
+            if not service.stopping.is_set():
+                service.add(model := await asyncio.to_thread(Model, source))
+                runner, rows = model.runner, model.batching.rows
+                served.append(Served(model.name, runner.backend, runner.device, rows, model.note))
+        if not service.stopping.is_set():
+            gc.freeze()  # a full collection would otherwise stall requests to walk every module
+            loopback = ipaddress.ip_address(host).is_loopback
+            announce(Ready(_address(host, http_port), _address(host, grpc_port), loopback, served))
+        await service.stopping.wait()
+
+        await site.stop()
+        refusing = asyncio.ensure_future(rpc.stop(_FOR_EVER))
+        while service.pending_requests:
+            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.wait([refusing], timeout=limits.client_seconds)  # for the last answers
+
+
+def serve(
+    sources: Sequence[Source],
+    host: str,
+    http_port: int,
+    grpc_port: int,
+    limits: Limits,
+    announce: Callable[[Ready], None],
+) -> None:
+    """Returns after SIGTERM or SIGINT, once every accepted request has its answer."""
+    uvloop.run(_serve(sources, host, http_port, grpc_port, limits, announce))

@@ -1,0 +1,173 @@
+"""What the server does, whichever protocol asks."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from ..runtime._runner import TensorInfo
+from ._config import model_config
+from ._metrics import Metrics
+from ._model import Model
+from ._queue import Queue
+from ._refusal import Reason, Refusal, as_refusal, brief
+from ._settings import Limits
+from ._tensors import DATATYPES, STRING, Request, Tensors, dimensions
+
+_T = TypeVar("_T")
+
+_INLINE_BYTES = 2**16  # up to here, a trip to another thread costs more than it frees the loop
+_CODEC_THREADS = 2  # which also bounds the memory that parsers take at once
+_PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "tensorrt": "tensorrt_plan"}
+
+
+def _tensor_metadata(infos: Sequence[TensorInfo]) -> list[dict[str, Any]]:
+    return [{"name": i.name, "datatype": DATATYPES[i.dtype], "shape": dimensions(i)} for i in infos]
+
+
+def footprint(tensors: Tensors) -> int:
+    """Roughly their bytes."""
+    return sum(
+        array.nbytes + (sum(map(len, array.flat)) if array.dtype == STRING else 0)
+        for array in tensors.values()
+    )
+
+
+class Service:
+    def __init__(self, names: Sequence[str], limits: Limits) -> None:
+        self.limits, self.metrics = limits, Metrics()
+        self.stopping = asyncio.Event()
+        self.metadata = {
+            "name": "opgraft",
+            "version": version("opgraft"),
+            "extensions": ["binary_tensor_data", "model_configuration"],
+        }
+        self.queues: dict[str, Queue | None] = dict.fromkeys(names)  # None while it loads
+        self.pending_requests = self.pending_bytes = 0
+        self._codecs = ThreadPoolExecutor(_CODEC_THREADS, "codec")
+        self.metrics.pending_requests.set_function(lambda: self.pending_requests)
+        self.metrics.pending_bytes.set_function(lambda: self.pending_bytes)
+
+    def add(self, model: Model) -> None:
+        self.queues[model.name] = Queue(model, self.limits.queue, self.metrics.of_model(model.name))
+
+    def stop(self) -> None:
+        self.stopping.set()
+        for queue in filter(None, self.queues.values()):
+            queue.hurry()
+
+    def close(self) -> None:
+        for queue in filter(None, self.queues.values()):
+            queue.close()
+        self._codecs.shutdown()
+
+    def ready(self) -> bool:
+        return all(self.queues.values()) and not self.stopping.is_set()
+
+    def model_ready(self, name: str, version: str) -> bool:
+        known = version in ("", "1") and self.queues.get(name)
+        return bool(known) and not self.stopping.is_set()
+
+    def queue(self, name: str, version: str) -> Queue:
+        if name not in self.queues:
+            known = ", ".join(self.queues)
+            raise Refusal(Reason.NOT_FOUND, f"there is no model {brief(name)}; served: {known}")
+        if version not in ("", "1"):
+            raise Refusal(Reason.NOT_FOUND, f"{name} has only version 1, not {brief(version)}")
+        if (queue := self.queues[name]) is None:
+            raise Refusal(Reason.UNAVAILABLE, f"{name} is still loading; try again later")
+        return queue
+
+    def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        runner = self.queue(name, version).model.runner
+        return {
+            "name": name,
+            "versions": ["1"],
+            "platform": _PLATFORMS.get(runner.backend, runner.backend),
+            "inputs": _tensor_metadata(runner.inputs),
+            "outputs": _tensor_metadata(runner.outputs),
+        }
+
+    def model_config(self, name: str, version: str) -> Any:
+        model = self.queue(name, version).model
+        runner = model.runner
+        config = model_config(name, runner.backend, runner.inputs, runner.outputs, model.batching)
+        config.platform = _PLATFORMS.get(runner.backend, runner.backend)
+        return config
+
+    def index(self) -> list[dict[str, str]]:
+        return [
+            {"name": name, "version": "1", "state": "READY" if queue else "LOADING"}
+            for name, queue in self.queues.items()
+        ]
+
+    async def convert(self, size: int | None, function: Callable[..., _T], *args: Any) -> _T:
+        """Decodes or encodes about `size` bytes, off the event loop unless they are few."""
+        if size is not None and size <= _INLINE_BYTES:
+            return function(*args)
+        return await asyncio.get_running_loop().run_in_executor(self._codecs, function, *args)
+
+
+class Call:
+    """One inference request, from its first byte to its last. Any failure leaves as a Refusal."""
+
+    def __init__(self, service: Service, protocol: str) -> None:
+        self._service, self._protocol = service, protocol
+        self._model, self._held = "", 0
+        self.gave_up = Reason.CANCELLED  # what is counted if the connection ends
+
+    def __enter__(self) -> "Call":
+        self._service.pending_requests += 1
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        service = self._service
+        service.pending_requests -= 1
+        service.pending_bytes -= self._held
+        service.metrics.requests(self._model, self._protocol).inc()
+        if error is None:
+            return
+        gone = isinstance(error, ConnectionError)
+        refusal = as_refusal(error) if isinstance(error, Exception) and not gone else None
+        reason = refusal.reason if refusal else self.gave_up
+        service.metrics.errors.labels(self._model, self._protocol, reason.name.lower()).inc()
+        if refusal and refusal is not error:
+            raise refusal from None
+
+    def admit(self) -> None:
+        if self._service.stopping.is_set():
+            raise Refusal(Reason.UNAVAILABLE, "the server is shutting down")
+
+    def choose(self, name: str, version: str) -> Queue:
+        self._model = name if name in self._service.queues else ""
+        queue = self._service.queue(name, version)
+        queue.require_room()
+        return queue
+
+    def require_room(self, size: int) -> None:
+        """For a request of this size in all."""
+        service = self._service
+        others = service.pending_bytes - self._held
+        if others and others + size > service.limits.pending_bytes:
+            raise Refusal(
+                Reason.UNAVAILABLE,
+                f"unfinished requests hold {others} of the {service.limits.pending_bytes} bytes "
+                "allowed; try again later",
+            )
+
+    def hold(self, size: int, *, force: bool = False) -> None:
+        """Counts this many bytes in all for the request. Work that is done is counted by force."""
+        if size > self._held:
+            if not force:
+                self.require_room(size)
+            self._service.pending_bytes += size - self._held
+            self._held = size
+
+    async def infer(self, queue: Queue, request: Request) -> Tensors:
+        self.hold(sum(array.nbytes for array in request.feeds.values()))
+        outcome = await queue.infer(request)
+        if isinstance(outcome, Exception):
+            # To raise the outcome itself would tie it, this frame and the arrays in a cycle.
+            raise Refusal(as_refusal(outcome).reason, str(outcome) or "out of memory")
+        return outcome

@@ -1,0 +1,39 @@
+"""What the commands' flags set. It imports nothing heavy, as --help shows these defaults."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 64 * MIB  # of one request, before and after decompression
+    elements: int = 2**25  # of one request's inputs together
+    values: int = 2**21  # that one request lists one by one: each becomes a Python object
+    queue: int = 256  # requests waiting for one model
+    pending_bytes: int = 1024 * MIB  # of all unfinished requests together
+    client_seconds: float = 60  # to send a request, to read its answer, or to stay idle
+
+
+@dataclass(frozen=True)
+class Batching:
+    rows: int = 1  # the largest batch; 1 turns batching off
+    wait_seconds: float = 0.001
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file to serve. `arrays` and `shapes` are for its warm-up and its batching check."""
+
+    name: str
+    path: Path
+    batching: Batching = Batching()
+    device: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    tf32: bool = True
+    arrays: Mapping[str, Any] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
