@@ -10,7 +10,7 @@ ARCHITECTURES ?= $(or $(GPU),75-real;90-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
 FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test bench lint format docs wheel
+.PHONY: setup demo test bench bench-serving lint format docs wheel
 
 setup: .venv/built
 
@@ -33,14 +33,23 @@ setup: .venv/built
 		--config-settings=cmake.define.OPGRAFT_WERROR=$(if $(CI),ON,OFF)
 	touch $@
 
+# The real tritonserver, for the tests. Its Python backend returns empty tensors with numpy 2, and
+# numpy 1.26 has wheels up to Python 3.12.
+.venv/tritonserver: | .venv/dependencies
+	.venv/bin/python -m pip install -q --no-deps --target $@ \
+		'nvidia-pytriton==0.7.0; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
+
 demo: setup
 	.venv/bin/python examples/video_demo.py
 
-test: setup
+test: setup .venv/tritonserver
 	.venv/bin/python -m pytest -q $(ARGS)
 
 bench: setup
 	.venv/bin/python -m benchmarks $(ARGS)
+
+bench-serving: setup .venv/tritonserver
+	.venv/bin/python -m benchmarks.serving $(ARGS)
 
 lint: .venv/dependencies
 	.venv/bin/ruff check .

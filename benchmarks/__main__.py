@@ -12,12 +12,13 @@ import torch
 
 from opgraft._native import library
 
-from . import cpu, gpu
+from . import cpu, gpu, models
 
 
 def main() -> None:
     groups = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
     groups |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
+    groups |= {f"models/{name}": group for name, group in models.GROUPS.items()}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help=f"parts of these names: {', '.join(groups)}")
     parser.add_argument("--json", type=Path, help="also write the rows here")
@@ -34,7 +35,7 @@ def main() -> None:
     rows = []
     for name in chosen:
         torch.manual_seed(0)
-        for row in groups[name]() if device or name.startswith("cpu") else ():
+        for row in groups[name]() if device or not name.startswith("gpu") else ():
             print(row, flush=True)
             rows.append(dataclasses.asdict(row))
     if options.json:

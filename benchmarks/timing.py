@@ -1,9 +1,11 @@
 """Times rivals in turn, so that drift in the machine's speed reaches them all alike."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -38,11 +40,14 @@ class Row:
     name: str
     seconds: dict[str, float]
     targets: list[Target] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         times = ", ".join(f"{name} {value * 1e3:.3g} ms" for name, value in self.seconds.items())
         verdicts = [f"    {target.judge(self.seconds)}" for target in self.targets]
-        return "\n".join([f"{self.name}: {times}", *verdicts])
+        return "\n".join(
+            [f"{self.name}: {times}", *verdicts, *(f"    {note}" for note in self.notes)]
+        )
 
 
 def require_close(got: object, want: object, tolerance: float) -> None:
@@ -93,3 +98,8 @@ def on_gpu(rivals: Rivals, graphs: bool = True, rounds: int = 30) -> dict[str, f
             end.synchronize()
             samples[name].append(start.elapsed_time(end) / 1e3)
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def resident_peak() -> int:
+    """This process's most bytes. getrusage would report its parent's, where that is more."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

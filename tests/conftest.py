@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -36,3 +38,25 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("torch sees no GPU")
     return request.param
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Puts the stand-ins of fake_gpu.py in place of the CUDA driver and TensorRT."""
+    from opgraft.runtime import _cuda, _tensorrt
+
+    from .support import backends
+
+    if not _cuda.why_no_gpu():
+        pytest.skip("made-up handles must not reach a real driver")
+    backends.need_package("tensorrt_rtx")
+    backends.plugin_library()
+    from .support import fake_gpu
+
+    fake = fake_gpu.Driver()
+    monkeypatch.setattr(_cuda, "_driver", lambda: fake)
+    monkeypatch.setitem(sys.modules, "tensorrt", fake_gpu.tensorrt())
+    _tensorrt.backend.cache_clear()
+    yield fake
+    gc.collect()
+    _tensorrt.backend.cache_clear()

@@ -11,29 +11,14 @@ import pytest
 import torch
 
 import opgraft
-from opgraft.runtime import DeviceArray, _cuda, _tensorrt
+from opgraft.runtime import DeviceArray
 from opgraft.runtime._model import our_nodes
 
-from .support import backends
 from .support.case import assert_close
 from .support.models import PROFILE, clip
 
 pytest.importorskip("tensorrt_rtx", reason="the stand-ins borrow its enumerations")
 from .support import fake_gpu
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    if not _cuda.why_no_gpu():
-        pytest.skip("made-up handles must not reach a real driver")
-    backends.plugin_library()
-    fake = fake_gpu.Driver()
-    monkeypatch.setattr(_cuda, "_driver", lambda: fake)
-    monkeypatch.setitem(sys.modules, "tensorrt", fake_gpu.tensorrt())
-    _tensorrt.backend.cache_clear()
-    yield fake
-    gc.collect()
-    _tensorrt.backend.cache_clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from ._libraries import onnxruntime_library, tensorrt_library
 
 if TYPE_CHECKING:
     from . import compat, nn, ops
-    from .graph import to_onnx
+    from .graph import convert_onnx, to_onnx
     from .runtime import build_engine, load
 
     __version__: str
@@ -23,6 +23,7 @@ __all__ = [
     "VerificationError",
     "build_engine",
     "compat",
+    "convert_onnx",
     "load",
     "nn",
     "onnxruntime_library",
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 _SUBPACKAGES = ("compat", "graph", "nn", "ops", "runtime")
-_HOMES = {"to_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
+_HOMES = {"to_onnx": "graph", "convert_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
 
 
 def __getattr__(name: str) -> object:

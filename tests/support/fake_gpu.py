@@ -83,6 +83,8 @@ class ForeignArray:
 
 
 class IExecutionContext:
+    profiler = None
+
     def __init__(self, engine):
         self._engine, self._addresses, self._allocators = engine, {}, {}
         self._shapes = {info.name: info.shape for info in engine._inputs}
@@ -114,6 +116,8 @@ class IExecutionContext:
 
     def execute_async_v3(self, stream):
         self._stream = stream
+        if self.profiler:
+            self.profiler.report_layer_time("everything", 1.5)
         for name, result in self._evaluate(lambda n, s, d: view(self._addresses[n], s, d)).items():
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output_async(
@@ -127,6 +131,9 @@ class IExecutionContext:
 class ICudaEngine:
     def __init__(self, content, profile):
         model = onnx.load_from_string(content)
+        inferred = {value.name: value for value in model.graph.value_info}
+        for output in model.graph.output:  # TensorRT works out the rank of each
+            output.CopyFrom(inferred.get(output.name, output))
         self._inputs, outputs = interface(model)
         self._tensors = {info.name: info for info in self._inputs + outputs}
         self._runner, self._profile = OnnxRunner(model, kernels="all"), profile

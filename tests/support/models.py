@@ -39,3 +39,11 @@ class Everything(torch.nn.Module):
         rows, cols = self.positions
         columns = ops.masked_im2col(z[:1], rows, cols, (3, 1), padding=(1, 0))
         return self.head(z, frames[:, 0] > 0), ops.masked_col2im(columns, rows, cols, (h, w))
+
+
+def amplifier(gain, last=None):
+    """Its middle layer gives 300 * gain times the input."""
+    layers = [torch.nn.Linear(4, 4, bias=False) for _ in range(3)]
+    for layer, scale in zip(layers, (gain, 300, 1e-4), strict=True):
+        layer.weight.data = scale * torch.eye(4)
+    return torch.nn.Sequential(*layers[:2], last or layers[2])

@@ -8,12 +8,17 @@ from typing import Any
 import typer
 
 from .._errors import OpgraftError
+from ._bench import bench
 from ._build import build
 from ._console import debugging
+from ._convert import convert
 from ._doctor import doctor
 from ._export import export
 from ._inspect import inspect
 from ._run import run
+from ._serve import serve
+from ._triton import triton
+from ._verify import verify
 
 _INTERRUPTED = 130
 
@@ -23,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (export, build, run, inspect, doctor):
+for _command in (export, convert, build, run, verify, bench, inspect, serve, triton, doctor):
     app.command()(_command)
 
 

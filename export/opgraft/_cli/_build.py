@@ -7,26 +7,13 @@ from .._errors import InputError
 from . import _flags
 from ._console import Json, Kernels, Tf32, progress, show
 
-_FORM = "NAME:1x3x224x224"
-
 
 def build(
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The engine to write.")],
-    min_shapes: Annotated[
-        list[str] | None,
-        typer.Option("--min-shapes", "--minShapes", metavar=_FORM, help="By default, opt."),
-    ] = None,
-    opt_shapes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--opt-shapes", "--optShapes", "--shapes", metavar=_FORM, help="The shapes to tune for."
-        ),
-    ] = None,
-    max_shapes: Annotated[
-        list[str] | None,
-        typer.Option("--max-shapes", "--maxShapes", metavar=_FORM, help="By default, opt."),
-    ] = None,
+    min_shapes: _flags.MinShapes = None,
+    opt_shapes: _flags.OptShapes = None,
+    max_shapes: _flags.MaxShapes = None,
     backend: Annotated[
         str, typer.Option(metavar="auto|tensorrt|tensorrt_rtx", help="The builder.")
     ] = "auto",
@@ -37,7 +24,10 @@ def build(
     tf32: Tf32 = True,
     as_json: Json = False,
 ) -> None:
-    """Build a TensorRT or TensorRT-RTX engine from an ONNX file."""
+    """Build a TensorRT or TensorRT-RTX engine from an ONNX file.
+
+    The smallest and largest shapes are by default the usual ones.
+    """
     low, high = _flags.shapes("--min-shapes", min_shapes), _flags.shapes("--max-shapes", max_shapes)
     usual = _flags.shapes("--opt-shapes", opt_shapes)
     if missing := (set(low) | set(high)) - set(usual):

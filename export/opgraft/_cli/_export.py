@@ -25,13 +25,17 @@ def export(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="A random example input.")
     ] = None,
-    input: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="An example input.")
-    ] = None,
+    input: _flags.Inputs = None,
     dynamic: Annotated[
         list[str] | None, typer.Option(metavar="NAME:AXIS[=LABEL]", help="A dynamic dimension.")
     ] = None,
     output_names: Annotated[str | None, typer.Option(metavar="A,B", help="Output names.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="fp16|bf16", help="The type to compute in.")
+    ] = None,
+    rewrite: Annotated[
+        bool, typer.Option(help="Fold norms, and find our operators in plain PyTorch.")
+    ] = True,
     opset: Annotated[int | None, typer.Option(help="By default 18, or 22 for bfloat16.")] = None,
     verify: Annotated[bool, typer.Option(help="Check the file against the model.")] = True,
     tolerance: Annotated[
@@ -59,7 +63,9 @@ def export(
             dynamic_shapes=loaded.dynamic_shapes(axes),
             input_names=loaded.renamed,
             output_names=[n.strip() for n in output_names.split(",")] if output_names else None,
+            precision=precision and precision.lower(),
             opset=opset,
+            rewrite=rewrite,
             verify=verify,
             tolerance=tolerance,
         )

@@ -2,13 +2,33 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from .._errors import InputError, summary
 from .._files import require_file
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+_SHAPE = "NAME:1x3x224x224"
+_Many = list[str] | None
+
+Inputs = Annotated[_Many, typer.Option(metavar="NAME=FILE.npy", help="An input's values.")]
+MinShapes = Annotated[
+    _Many, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPE, help="The smallest shapes.")
+]
+OptShapes = Annotated[
+    _Many,
+    typer.Option(
+        "--opt-shapes", "--optShapes", "--shapes", metavar=_SHAPE, help="The usual shapes."
+    ),
+]
+MaxShapes = Annotated[
+    _Many, typer.Option("--max-shapes", "--maxShapes", metavar=_SHAPE, help="The largest shapes.")
+]
 
 
 def _entries(flag: str, items: Iterable[str], pattern: str, form: str) -> Iterator[tuple[str, ...]]:
@@ -35,7 +55,7 @@ def _by_name(flag: str, entries: Iterable[tuple[str, ...]]) -> dict[str, str]:
 
 def shapes(flag: str, values: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
     """As trtexec spells them: x:1x3x224x224,mask:1x56x56."""
-    entries = _entries(flag, _split(values), r"(.+):\s*(\d+(?:x\d+)*)", "NAME:1x3x224x224")
+    entries = _entries(flag, _split(values), r"(.+):\s*(\d+(?:x\d+)*)", _SHAPE)
     texts = _by_name(flag, entries)
     return {name: tuple(map(int, text.lower().split("x"))) for name, text in texts.items()}
 

@@ -34,9 +34,7 @@ def _describe(name: str, array: Any) -> dict[str, Any]:
 
 def run(
     model: Annotated[Path, typer.Argument(help="An ONNX file or an engine.")],
-    input: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=FILE.npy", help="One for each input.")
-    ] = None,
+    input: _flags.Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npz file for the results.")
     ] = None,

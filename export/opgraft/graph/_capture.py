@@ -28,6 +28,16 @@ class Captured:
         """The example's values, one for each of the program's user inputs."""
         return pytree.tree_leaves((self.args, self.kwargs))
 
+    def fed(self, leaves: list[Any]) -> list[Any]:
+        """Those that are inputs of the ONNX file. The rest are constants in it."""
+        names = self.program.graph_signature.user_inputs
+        values = {node.name: node.meta.get("val") for node in self.program.graph.nodes}
+        return [
+            leaf
+            for leaf, name in zip(leaves, names, strict=True)
+            if isinstance(leaf, torch.Tensor) or isinstance(values.get(str(name)), torch.SymInt)
+        ]
+
     def call(self, function: Callable[..., Any], leaves: list[Any]) -> Any:
         """Calls `function` on copies of `leaves`, since a model may write to its inputs."""
         copies = [leaf.clone() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

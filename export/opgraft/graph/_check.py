@@ -6,25 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils import _pytree as pytree
 
 from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, summary
 from .._libraries import onnxruntime_library
-from ..runtime._compare import difference
+from ..runtime._compare import TOLERANCES, first_difference
 from ..runtime._model import our_nodes, read_model
 from ..runtime._onnx_runner import OnnxRunner
 from ..runtime._runner import Runner, spell
-from ..runtime._upcast import has_bfloat16, write_upcast
+from ..runtime._taps import OverflowProbe
+from ..runtime._upcast import narrowest, write_upcast
 from . import _second_shape
 from ._capture import Captured
 from ._report import Check
-
-# For a whole model, by the narrowest dtype in it. Rounding adds up over layers, so these are wider
-# than one operator's bounds.
-_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2, torch.float32: 1e-4}
 
 _log = logging.getLogger("opgraft")
 
@@ -66,14 +62,7 @@ def _sample(captured: Captured, leaves: list[Any]) -> _Sample:
                 if output is not None
             ]
         )
-    names = captured.program.graph_signature.user_inputs
-    placeholders = {node.name: node.meta.get("val") for node in captured.program.graph.nodes}
-    fed = [
-        leaf
-        for leaf, name in zip(leaves, names, strict=True)
-        if isinstance(leaf, torch.Tensor) or isinstance(placeholders.get(name), torch.SymInt)
-    ]
-    return _arrays(fed), expected
+    return _arrays(captured.fed(leaves)), expected
 
 
 def _samples(captured: Captured, notes: list[str]) -> list[_Sample]:
@@ -93,12 +82,21 @@ def _samples(captured: Captured, notes: list[str]) -> list[_Sample]:
     return samples
 
 
-def _run(runner: Runner, kernels: str, sample: _Sample, tolerance: float) -> Check:
+def _named(runner: Runner, sample: _Sample) -> tuple[dict[str, Any], dict[str, Any]]:
     inputs, expected = sample
+    if len(runner.outputs) != len(expected):
+        raise VerificationError(
+            f"the file has {len(runner.outputs)} outputs, and the model {len(expected)}"
+        )
     feeds = {
-        info.name: array.reshape(info.shape) if info.shape == (1,) else array
+        info.name: array.reshape(1) if info.shape == (1,) else array  # a size arrives as a scalar
         for info, array in zip(runner.inputs, inputs, strict=True)
     }
+    return feeds, {info.name: array for info, array in zip(runner.outputs, expected, strict=True)}
+
+
+def _run(runner: Runner, kernels: str, sample: _Sample, tolerance: float) -> Check:
+    feeds, expected = _named(runner, sample)
     shapes = {name: array.shape for name, array in feeds.items()}
     where = "with our kernels" if kernels == "all" else "on stock ONNX Runtime"
     where += " at " + ", ".join(f"{name} {spell(shape)}" for name, shape in shapes.items())
@@ -106,18 +104,22 @@ def _run(runner: Runner, kernels: str, sample: _Sample, tolerance: float) -> Che
         results = runner.run(feeds)
     except OpgraftError as error:
         raise VerificationError(f"the file does not run {where}: {error}") from error
-    if len(results) != len(expected):
-        raise VerificationError(
-            f"the file has {len(results)} outputs, and the model {len(expected)}"
-        )
-    worst = 0.0
-    for (name, got), want in zip(results.items(), expected, strict=True):
-        error_size, reason = difference(np.asarray(got), want)
-        if error_size > tolerance:
-            reason = reason or f"is off by {error_size:.1e}, past the tolerance of {tolerance:g}"
-            raise VerificationError(f"output {name} {reason}, {where}; nothing was written")
-        worst = max(worst, error_size)
+    name, reason, worst = first_difference(results, expected, tolerance)
+    if name:
+        raise VerificationError(f"output {name} {reason}, {where}; nothing was written")
     return Check(kernels, shapes, worst, tolerance)
+
+
+def _check_range(
+    probe: OverflowProbe, runner: Runner, sample: _Sample, tolerance: float
+) -> list[str]:
+    feeds, expected = _named(runner, sample)
+    results, tensor, how = probe.run(feeds)
+    if tensor and first_difference(results, expected, tolerance)[0]:
+        raise VerificationError(
+            f'{tensor} {how}; use precision="bf16", or rescale it; nothing was written'
+        )
+    return [f"{tensor} {how}, though the outputs are still right"] if tensor else []
 
 
 def check_file(
@@ -125,21 +127,17 @@ def check_file(
 ) -> tuple[list[Check], list[str]]:
     """Gives the checks that passed, and notes on what they leave out. Raises on a mismatch."""
     notes: list[str] = []
-    if tolerance is None:
-        dtypes = {
-            getattr(node.meta.get("val"), "dtype", None) for node in captured.program.graph.nodes
-        }
-        tolerance = next(
-            (t for dtype, t in _TOLERANCES.items() if dtype in dtypes), _TOLERANCES[torch.float32]
-        )
     model = read_model(path)
-    modes = ["none", "all"] if our_nodes(model) else ["none"]
-    if has_bfloat16(model):
-        write_upcast(path, path := path.with_name(f"{path.name}.upcast.onnx"))
+    dtype, modes = narrowest(model), ["none", "all"] if our_nodes(model) else ["none"]
+    tolerance = TOLERANCES[dtype] if tolerance is None else tolerance
+    upcast = path.with_name(f"{path.name}.upcast.onnx")
+    probe = OverflowProbe(model, write_upcast(path, upcast)) if dtype == "float16" else None
+    del model
+    if dtype == "bfloat16":
+        path = write_upcast(path, upcast)
         notes.append(
             "checked on a float32 copy: ONNX Runtime's CPU provider lacks bfloat16 operators"
         )
-    del model
     try:
         onnxruntime_library()
     except UnavailableError as error:
@@ -155,6 +153,9 @@ def check_file(
             runner = OnnxRunner(path, kernels=kernels)
         except OpgraftError as error:
             raise VerificationError(f"the exported file does not load: {error}") from error
+        if probe:
+            notes += _check_range(probe, runner, samples[0], tolerance)
+            probe = None
         checks += [_run(runner, kernels, sample, tolerance) for sample in samples]
         del runner  # so that two copies of the weights are never held
     return checks, notes

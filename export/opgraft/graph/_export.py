@@ -1,5 +1,6 @@
 """The steps of an export, in order."""
 
+import json
 import logging
 import warnings
 from collections import Counter
@@ -7,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InputError, require_module
+from .._errors import InputError, require_choice, require_module
 from .._files import PathLike, publish, staging
 from .._native import DOMAIN
+from ..runtime._model import EXAMPLE_SHAPES
 from ..runtime._onnx_runner import onnxruntime
 from ._report import Check, ExportReport
 
@@ -36,7 +38,9 @@ def to_onnx(
     dynamic_shapes: Any = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    precision: str | None = None,
     opset: int | None = None,
+    rewrite: bool = True,
     verify: bool = True,
     tolerance: float | None = None,
 ) -> ExportReport:
@@ -46,6 +50,9 @@ def to_onnx(
     a dynamic dimension. With an exported program, `args=None` takes its own example. The model is
     exported in eval mode, and is left as it was.
 
+    `rewrite` folds norms, and finds our operators in ordinary PyTorch. `precision` is "fp16" or
+    "bf16" for a graph that computes in that type, with the model's own input and output types.
+
     With `verify`, the file is first run against the model, with and without our library, and at a
     second shape if shapes are dynamic. `tolerance` is the relative L2 error allowed in each output.
     `path` is replaced only when everything has passed.
@@ -54,10 +61,12 @@ def to_onnx(
         require_module(package, "export")
     from ._capture import capture, in_eval_mode
     from ._check import check_file
-    from ._lower import lower
+    from ._lower import functional, lower
+    from ._rewrites import rewrite as apply_rules
     from ._save import save
 
     _check_names(input_names, output_names)
+    require_choice("precision", precision, (None, "fp16", "bf16"))
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
     if verify:
@@ -67,8 +76,13 @@ def to_onnx(
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
         _log.info("Capturing the model")
         captured = capture(model, args, kwargs, dynamic_shapes)
+        _log.info("Rewriting the graph" if rewrite else "Preparing the graph")
+        program = functional(captured.program)
+        rewrites, near_misses = apply_rules(program) if rewrite else ([], [])
         _log.info("Converting to ONNX")
-        lowered = lower(captured.program, opset, input_names, output_names, dynamic_shapes)
+        lowered = lower(program, opset, precision, input_names, output_names, dynamic_shapes)
+        shapes = [list(getattr(leaf, "shape", ())) for leaf in captured.fed(captured.leaves())]
+        lowered.metadata_props[EXAMPLE_SHAPES] = json.dumps(shapes)
         _log.info("Writing the file")
         staged = folder / target.name
         weights = save(lowered, staged)
@@ -90,4 +104,6 @@ def to_onnx(
         dict(Counter(node.op_type for node in graph.all_nodes() if node.domain == DOMAIN)),
         checks,
         notes,
+        rewrites,
+        near_misses,
     )

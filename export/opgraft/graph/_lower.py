@@ -1,10 +1,9 @@
 """From a captured program to an ONNX model that keeps our operators as nodes."""
 
-import ast
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -16,10 +15,9 @@ from .. import ops  # noqa: F401  (registers torch.ops.opgraft)
 from .._errors import InputError, summary
 from .._native import DOMAIN, DOMAIN_VERSION, Op, library
 from ..ops._binding import dtype_name, symbolic_plan
-from . import _bodies
+from ..runtime._taps import SCOPES, module_of
+from . import _bodies, _precision
 from ._capture import sizes_of_one_stay_dynamic
-
-_LEAST_IR_VERSION = 10
 
 
 def _calls(program: ExportedProgram) -> list[tuple[Op, torch.fx.Node]]:
@@ -40,17 +38,27 @@ def _check_exportable(op: Op, node: torch.fx.Node) -> None:
         raise InputError(f"{op.name} cannot be exported in {dtype}; convert the model to float32")
 
 
-def _choose_opset(program: ExportedProgram, asked: int | None) -> int:
+def _choose_opset(program: ExportedProgram, asked: int | None, precision: str | None) -> int:
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
-    dtype = "bfloat16" if torch.bfloat16 in dtypes else "float32"
+    dtype = "bfloat16" if torch.bfloat16 in dtypes or precision == "bf16" else "float32"
     least = _bodies.least_opset(dtype)
     if asked is not None and asked < least:
         raise InputError(f"a model in {dtype} needs opset {least} or later, got {asked}")
     return asked or least
 
 
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """A copy with no in-place operators, which the later steps are free to edit."""
+    try:
+        with sizes_of_one_stay_dynamic():
+            copy: ExportedProgram = program.run_decompositions({})
+            return copy
+    except Exception as error:
+        raise InputError(f"torch.export cannot decompose the model: {summary(error)}") from error
+
+
 def _as_node(op: Op, *args: Any) -> Any:
-    """Stands in for an operator while the program is decomposed. It computes nothing."""
+    """Stands in for an operator when the exporter traces the program again. It computes nothing."""
     plan, resolve = symbolic_plan(op, args)
     data, inputs = args[0], []
     for index, (arg, tensor) in enumerate(zip(op.inputs, args, strict=False)):
@@ -75,6 +83,14 @@ def _as_node(op: Op, *args: Any) -> Any:
         version=DOMAIN_VERSION,
     )
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+@functools.cache
+def _stand_in(name: str) -> Callable[..., Any]:
+    def opgraft_node(*args: Any) -> Any:
+        return _as_node(library().ops[name], *args)
+
+    return opgraft_node
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -104,8 +120,7 @@ def _tidy_nodes(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
         if node.domain == DOMAIN:
-            scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-            module = scopes[-2] if len(scopes) > 1 else ""
+            module = module_of(node.metadata_props.get(SCOPES))
             name = f"{module}/{library().onnx_ops[node.op_type].name}".lstrip("/")
             node.name = f"{name}_{uses[name]}" if uses[name] else name
             uses[name] += 1
@@ -114,19 +129,21 @@ def _tidy_nodes(model: ir.Model) -> None:
 def lower(
     program: ExportedProgram,
     opset: int | None,
+    precision: str | None,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
     dynamic_shapes: Any,
 ) -> ir.Model:
-    calls = _calls(program)
-    for op, call in calls:
+    """Consumes a program from `functional`."""
+    opset = _choose_opset(program, opset, precision)
+    # Swapping targets saves tracing the whole program once more, as a decomposition table would.
+    for op, call in _calls(program):
         _check_exportable(op, call)
-    opset = _choose_opset(program, opset)
-    table = {node.target: functools.partial(_as_node, op) for op, node in calls}
+        call.target = _stand_in(op.name)
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            module.recompile()
     try:
-        if table:
-            with sizes_of_one_stay_dynamic():
-                program = program.run_decompositions(table)
         exported = torch.onnx.export(
             program,
             input_names=input_names,
@@ -151,6 +168,9 @@ def lower(
     if model.opset_imports[""] != opset:
         raise InputError(f"torch.onnx cannot write this model in opset {opset}")
 
+    if precision:
+        _precision.convert(model, precision)
+
     # Bodies are attached last, since the exporter's optimiser would inline them.
     used = {node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}
     for op_type in sorted(used):
@@ -158,6 +178,6 @@ def lower(
             _bodies.function(library().onnx_ops[op_type], opset)
         )
         model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+    model.ir_version = max(model.ir_version, _bodies.LEAST_IR_VERSION)
     _tidy_nodes(model)
     return model

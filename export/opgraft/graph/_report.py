@@ -24,6 +24,19 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A rewrite and what it did, or a near miss and why it was left."""
+
+    rule: str
+    module: str
+    """The path of the module, which is empty for the model itself."""
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.rule} in {self.module or 'the model'}: {self.detail}"
+
+
+@dataclass(frozen=True)
 class ExportReport:
     path: Path
     weights_path: Path | None
@@ -35,11 +48,15 @@ class ExportReport:
     """How many opgraft nodes there are of each type."""
     checks: list[Check]
     notes: list[str]
+    rewrites: list[Finding]
+    near_misses: list[Finding]
 
     def __str__(self) -> str:
         nodes = ", ".join(f"{count} {kind}" for kind, count in self.nodes.items())
         lines = [f"{self.path}: opset {self.opset}, {nodes or 'no opgraft nodes'}"]
         if self.weights_path:
             lines.append(f"  weights are in {self.weights_path}")
+        lines += [f"  rewrote {finding}" for finding in self.rewrites]
+        lines += [f"  left {finding}" for finding in self.near_misses]
         lines += [f"  checked with {check}" for check in self.checks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

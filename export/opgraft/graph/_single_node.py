@@ -9,8 +9,6 @@ from onnx import helper
 from .._native import DOMAIN, DOMAIN_VERSION, DTYPE_CODES, UNKNOWN, Op, library
 from . import _bodies
 
-_IR_VERSION = 10
-
 
 def single_node_model(
     op: Op, tensors: Sequence[tuple[str, Sequence[int | str]]], attrs: Sequence[Any]
@@ -41,7 +39,7 @@ def single_node_model(
     opset = _bodies.least_opset(tensors[0][0])
     return helper.make_model(
         helper.make_graph([node], op.name, inputs, outputs),
-        ir_version=_IR_VERSION,
+        ir_version=_bodies.LEAST_IR_VERSION,
         opset_imports=[helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, DOMAIN_VERSION)],
         functions=[_bodies.function(op, opset)],
     )

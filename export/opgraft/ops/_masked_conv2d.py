@@ -40,7 +40,7 @@ def _backward(saved: Any, grad: Tensor) -> list[Tensor | None]:
 _masked_conv2d = define(_NAME, _backward, saves=["input", "mask", "weight"])
 
 
-def _pads(
+def conv_pads(
     padding: IntPair | str, weight: Tensor, strides: list[int], dilations: list[int]
 ) -> list[int]:
     if padding == "valid":
@@ -84,7 +84,7 @@ def masked_conv2d(
     if mask.dtype not in (torch.bool, torch.int32):
         mask = mask > 0
     strides, dilations = pair(_NAME, "stride", stride), pair(_NAME, "dilation", dilation)
-    pads = _pads(padding, weight, strides, dilations)
+    pads = conv_pads(padding, weight, strides, dilations)
     last = runs_channels_last(input)
     data = input.movedim(1, -1) if last else input
     output = _masked_conv2d(data, mask, weight, bias, strides, pads, dilations, groups, int(last))

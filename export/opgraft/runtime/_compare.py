@@ -1,12 +1,17 @@
 """How far a result is from its reference."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._runner import spell
+
+# For a whole model, by its least precise type. Rounding adds up over layers, so these are wider
+# than one operator's bounds.
+TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "tf32": 5e-3, "float32": 1e-4}
 
 
 def difference(got: NDArray[Any], want: NDArray[Any]) -> tuple[float, str]:
@@ -24,3 +29,20 @@ def difference(got: NDArray[Any], want: NDArray[Any]) -> tuple[float, str]:
         return math.inf, "has infinities that the reference does not, or lacks some that it has"
     error, size = np.linalg.norm(got[finite] - want[finite]), np.linalg.norm(want[finite])
     return float(error / size if size else error), ""
+
+
+def first_difference(
+    got: Mapping[str, Any], want: Mapping[str, Any], tolerance: float
+) -> tuple[str, str, float]:
+    """The first name past the tolerance and how, or empty strings; then the worst error."""
+    worst = 0.0
+    for name, reference in want.items():
+        error, reason = difference(np.asarray(got[name]), np.asarray(reference))
+        if error > tolerance:
+            return (
+                name,
+                reason or f"is off by {error:.1e}, past the tolerance of {tolerance:g}",
+                error,
+            )
+        worst = max(worst, error)
+    return "", "", worst

@@ -14,6 +14,7 @@ from .._errors import InputError, OpgraftError, UnavailableError
 from . import _cuda, _tensorrt
 from ._arrays import BFLOAT16, Array, DeviceArray
 from ._runner import Runner, TensorInfo, check_destination, spell
+from ._samples import SIZES, Shapes
 
 _ALIGNMENT = 256  # of the addresses that TensorRT takes
 _DTYPES = {
@@ -80,6 +81,26 @@ class EngineRunner(Runner):
         self._on_host = {n for n in fed if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
         self._staging: dict[str, _cuda.Buffer] = {}
         self._lock = threading.Lock()
+
+    def profile_by_size(self) -> dict[str, Shapes]:
+        """The dynamic inputs' smallest, usual and largest shapes."""
+        return {
+            size: {n: three[i] for n, three in self._profile.items()}
+            for i, size in enumerate(SIZES)
+        }
+
+    def layer_times(self, feeds: Mapping[str, Any], runs: int) -> dict[str, float]:
+        """Mean milliseconds. TensorRT keeps the profiler, so later runs are slower."""
+        total: dict[str, float] = {}
+
+        class Profiler(self._backend.trt.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, name: str, milliseconds: float) -> None:
+                total[name] = total.get(name, 0) + milliseconds / runs
+
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(runs):
+            self.run(feeds)
+        return total
 
     def _describe(self, name: str) -> TensorInfo:
         kind = self._engine.get_tensor_dtype(name).name

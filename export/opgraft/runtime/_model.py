@@ -11,6 +11,9 @@ from .._errors import InputError
 from .._native import DOMAIN
 from ._runner import TensorInfo
 
+# Metadata: a JSON list with the shape that each input had in the export's example.
+EXAMPLE_SHAPES = "ai.opgraft.example_shapes"
+
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attr.g for attr in node.attribute if attr.HasField("g")]
@@ -24,6 +27,13 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from graphs(nested)
 
 
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every weight and constant."""
+    for graph in graphs(model.graph):
+        yield from graph.initializer
+        yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+
+
 def our_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for graph in graphs(model.graph) for node in graph.node if node.domain == DOMAIN]
 
@@ -33,14 +43,15 @@ def our_functions(model: onnx.ModelProto) -> dict[str, onnx.FunctionProto]:
 
 
 def _check_external_weights(model: onnx.ModelProto, path: Path) -> None:
-    for graph in graphs(model.graph):
-        for tensor in filter(external_data_helper.uses_external_data, graph.initializer):
-            info = external_data_helper.ExternalDataInfo(tensor)
-            file = path.parent / info.location
-            if not file.is_file():
-                raise InputError(f"{path} keeps its weights in {file}, which is missing")
-            if file.stat().st_size < (info.offset or 0) + (info.length or 0):
-                raise InputError(f"{file} is truncated: it ends before the weight {tensor.name}")
+    for tensor in filter(external_data_helper.uses_external_data, tensors(model)):
+        info = external_data_helper.ExternalDataInfo(tensor)
+        file = path.parent / info.location
+        if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
+            raise InputError(f"{path} keeps its weights outside its own folder, in {info.location}")
+        if not file.is_file():
+            raise InputError(f"{path} keeps its weights in {file}, which is missing")
+        if file.stat().st_size < (info.offset or 0) + (info.length or 0):
+            raise InputError(f"{file} is truncated: it ends before the weight {tensor.name}")
 
 
 def read_model(path: Path) -> onnx.ModelProto:

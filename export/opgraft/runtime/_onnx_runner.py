@@ -81,8 +81,15 @@ class OnnxRunner(Runner):
         kernels: str = "auto",
         threads: int | None = None,
         tf32: bool = True,
+        *,
+        folder: Path | None = None,
+        optimise: bool = True,
+        profile: Path | None = None,
     ) -> None:
-        """A model given in memory is consumed."""
+        """A model given in memory is consumed, and its external weights are in `folder`.
+
+        `profile` is a folder for ONNX Runtime's profile.
+        """
         ort = onnxruntime()
         model = read_model(source) if isinstance(source, Path) else source
         self._gpu = gpu
@@ -100,9 +107,14 @@ class OnnxRunner(Runner):
             inline(model, as_bodies)
         if mixed or not isinstance(source, Path):
             content = model.SerializeToString()
-        if mixed and isinstance(source, Path):
-            folder = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(folder, str(source.resolve().parent))
+        folder = source.parent if isinstance(source, Path) else folder
+        if folder and isinstance(content, bytes):
+            entry = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(entry, str(folder.resolve()))
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
         del model
 
         providers: list[Any] = ["CPUExecutionProvider"]
@@ -117,6 +129,9 @@ class OnnxRunner(Runner):
                 'libraries that it needs (onnxruntime-gpu[cuda,cudnn]), or pass device="cpu"'
             )
         self._has_bfloat16 = any(i.dtype == BFLOAT16 for i in [*self.inputs, *self.outputs])
+
+    def end_profile(self) -> Path:
+        return Path(self._session.end_profiling())
 
     def _run(
         self,

@@ -13,6 +13,8 @@ import onnx.parser
 
 from ..._native import DOMAIN, Op
 
+LEAST_IR_VERSION = 10
+
 # TensorRT's parser prefers the body to a loaded plugin unless the node names the plugin.
 _PLUGIN_ATTRS = ("plugin_namespace", "plugin_version")
 

@@ -1,0 +1,118 @@
+"""Unmodified models: exported, verified at two shapes, built, and timed beside their stock exports.
+
+Each export runs in a process of its own, so that its time and peak memory can be read.
+"""
+
+import functools
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import opgraft
+from opgraft.graph._lower import functional
+from opgraft.graph._rewrites import rewrite
+
+from . import zoo
+from .cpu import THREADS
+from .timing import Row, Target, on_cpu, require_close, resident_peak
+
+STOCK = "the stock export"
+TARGETS = {"guided_anchoring": 1.5}
+
+
+def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    entry = getattr(zoo, name)(False)
+    model, path, result = entry.model.eval(), folder / f"{how}.onnx", {"weights": entry.weights}
+    options = {"dynamic_shapes": ({0: "batch"},), "input_names": ["x"]}
+    np.save(folder / "x.npy", entry.example[0].numpy())
+    start = time.perf_counter()
+    if how == "stock":
+        torch.onnx.export(model, entry.example, path, external_data=False, verbose=False, **options)
+    else:
+        report = opgraft.to_onnx(model, entry.example, path, **options)
+        assert len({tuple(check.shapes["x"]) for check in report.checks}) == 2
+        result["rewrites"] = Counter(finding.rule for finding in report.rewrites)
+        result["left"] = len(report.near_misses)
+        result["error"] = max(check.error for check in report.checks)
+    result["seconds"] = time.perf_counter() - start
+    return result | {"megabytes": resident_peak() / 2**20}
+
+
+def _model(name: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, results = Path(temporary), {}
+        for how in ("ours", "stock"):
+            done = subprocess.run(
+                [sys.executable, "-m", __name__, name, how, folder], capture_output=True, text=True
+            )
+            if done.returncode:
+                raise RuntimeError(done.stderr[-3000:])
+            results[how] = json.loads(done.stdout.splitlines()[-1])
+        x = np.load(folder / "x.npy")[:1]
+        shapes = {"x": [x.shape, x.shape, (4, *x.shape[1:])]}
+        engine = opgraft.build_engine(
+            folder / "ours.onnx", folder / "m.engine", shapes=shapes, backend="tensorrt_rtx"
+        )
+        rivals = {
+            key: functools.partial(
+                opgraft.load(folder / f"{how}.onnx", device="cpu", threads=THREADS).run, {"x": x}
+            )
+            for key, how in (("ours", "ours"), (STOCK, "stock"))
+        }
+    for got, want in zip(*(run().values() for run in rivals.values()), strict=True):
+        require_close(got, want, 1e-4)
+    ours, stock = results["ours"], results["stock"]
+    notes = [
+        f"weights: {ours['weights']}; rewrites: {ours['rewrites']}; near misses: {ours['left']}",
+        f"error {ours['error']:.1e} at two shapes; RTX engine of {engine.size / 1e6:.0f} MB",
+        *(
+            f"export with its check: {ours[unit]:.0f} {unit}, "
+            f"{ours[unit] / stock[unit]:.2f} x stock (target <= 2)"
+            for unit in ("seconds", "megabytes")
+        ),
+    ]
+    target = Target(STOCK, at_least=TARGETS.get(name, 1))
+    yield Row(f"{name} {list(x.shape)}", on_cpu(rivals, rounds=12, repeats=3), [target], notes)
+
+
+def depth() -> Iterator[Row]:
+    """Rewriting alone, on blocks that every rule matches in."""
+
+    class Block(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            layers = [zoo.TemporalShift(16), torch.nn.Conv2d(16, 16, 1), torch.nn.BatchNorm2d(16)]
+            self.layers = torch.nn.Sequential(zoo.TemporalInterlace(16), torch.nn.ReLU(), *layers)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self.layers(x) * (x[:, :1] > 0) + x
+
+    seconds = {}
+    for key, count in (("a warm-up", 1), ("a tenth of the depth", 5), ("ours", 50)):
+        model = torch.nn.Sequential(*(Block() for _ in range(count))).eval()
+        program = functional(torch.export.export(model, (torch.randn(zoo.FRAMES, 16, 4, 4),)))
+        start = time.perf_counter()
+        assert len(rewrite(program)[0]) == 4 * count
+        seconds[key] = time.perf_counter() - start
+    yield Row("Rewriting 50 blocks", seconds, [Target("a tenth of the depth", at_most=13)])
+
+
+GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
+    **{model.__name__: functools.partial(_model, model.__name__) for model in zoo.MODELS},
+    "depth": depth,
+}
+
+if __name__ == "__main__":
+    print(json.dumps(_export(sys.argv[1], sys.argv[2], Path(sys.argv[3]))))

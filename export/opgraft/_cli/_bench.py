@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from . import _flags
+from ._console import Device, Json, Kernels, progress, show
+
+
+def bench(
+    model: Annotated[Path, typer.Argument(help="An ONNX file or an engine.")],
+    input: _flags.Inputs = None,
+    opt_shapes: _flags.OptShapes = None,
+    runs: Annotated[int, typer.Option(help="How many calls to time.")] = 50,
+    threads: Annotated[int | None, typer.Option(help="ONNX Runtime's CPU threads.")] = None,
+    device: Device = "auto",
+    kernels: Kernels = "auto",
+    as_json: Json = False,
+) -> None:
+    """Time a file with its kernels and with its bodies, and each node in it."""
+    shapes = _flags.shapes("--shapes", opt_shapes)
+    with progress():
+        from ..runtime import _bench
+
+        report = _bench.bench(
+            model,
+            _flags.arrays(input),
+            shapes,
+            runs=runs,
+            device=device,
+            kernels=kernels,
+            threads=threads,
+        )
+    show(report, as_json)

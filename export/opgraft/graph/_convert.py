@@ -1,0 +1,148 @@
+"""Turns the mmcv and mmdeploy nodes in an existing ONNX file into ours. It needs no torch."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from onnx import helper
+
+from .._errors import InputError, summary
+from .._files import PathLike, publish, require_distinct, require_file, staging
+from .._native import DOMAIN, DOMAIN_VERSION, library
+from ..runtime._model import graphs, our_functions, our_nodes, read_model, tensors
+from . import _bodies
+from ._foreign import CONVERTERS, DOMAINS, Replacement
+
+_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft", DOMAIN)  # a stock runtime has these, or a body
+_LEAST_OPSET = 9
+_CHUNK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class ConvertReport:
+    path: Path
+    opset: int
+    converted: dict[str, int]
+    """How many nodes of each old type became ours."""
+    notes: list[str]
+
+    def __str__(self) -> str:
+        nodes = ", ".join(f"{count} {kind}" for kind, count in self.converted.items())
+        lines = [f"{self.path}: opset {self.opset}, converted {nodes or 'nothing'}"]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def _is_convertible(node: onnx.NodeProto) -> bool:
+    return node.domain in DOMAINS and node.op_type in CONVERTERS
+
+
+def _refuse_unknown_nodes(model: onnx.ModelProto, source: Path) -> None:
+    local = {(function.domain, function.name) for function in model.functions}
+    nodes = [
+        node for graph in graphs(model.graph) for node in graph.node if not _is_convertible(node)
+    ]
+    unknown = Counter(
+        f"{node.domain}::{node.op_type}".removeprefix("::")
+        for node in [*nodes, *(node for function in model.functions for node in function.node)]
+        if node.domain not in _RUNTIME_DOMAINS
+        and (node.domain, node.op_type) not in local
+        and not (node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type))
+    )
+    if unknown:
+        listed = ", ".join(f"{count} {name}" for name, count in sorted(unknown.items()))
+        raise InputError(
+            f"{source} has nodes that opgraft cannot convert: {listed}; nothing was written"
+        )
+
+
+def _replace_nodes(model: onnx.ModelProto) -> Counter[str]:
+    every = list(graphs(model.graph))
+    types = {t.name: t.data_type for graph in every for t in graph.initializer}
+    types |= {
+        v.name: v.type.tensor_type.elem_type for g in every for v in [*g.input, *g.value_info]
+    }
+    converted: Counter[str] = Counter()
+    for graph in reversed(every):
+        nodes = []
+        for node in graph.node:
+            if not _is_convertible(node):
+                nodes.append(node)
+                continue
+            count, write = CONVERTERS[node.op_type]
+            write(new := Replacement(node, node.name or node.output[0], count, types))
+            converted[node.op_type] += 1
+            nodes += new.nodes
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return converted
+
+
+def _with_bodies(model: onnx.ModelProto, source: Path) -> onnx.ModelProto:
+    """Raises the opset to what the bodies need, and attaches them."""
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    if opset < _LEAST_OPSET:
+        raise InputError(f"{source} is in opset {opset}; converting needs {_LEAST_OPSET} or later")
+    kept = [each for each in model.opset_import if each.domain not in ("mmcv", "mmdeploy", DOMAIN)]
+    del model.opset_import[:]
+    model.opset_import.extend([*kept, helper.make_opsetid(DOMAIN, DOMAIN_VERSION)])
+    if opset < (least := _bodies.least_opset("float32")):
+        try:
+            if model.functions:  # the version converter would drop them
+                model = onnx.inliner.inline_local_functions(model)
+            model, opset = onnx.version_converter.convert_version(model, least), least
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.shape_inference.InferenceError,
+        ) as error:
+            raise InputError(
+                f"cannot raise {source} from opset {opset} to {least}: {summary(error)}"
+            ) from error
+    if model.ir_version < 4:  # weights had to be inputs too
+        weights = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        del model.graph.input[:]
+        model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, _bodies.LEAST_IR_VERSION)
+    for op_type in sorted({node.op_type for node in our_nodes(model)} - set(our_functions(model))):
+        model.functions.append(_bodies.function(library().onnx_ops[op_type], opset))
+    return model
+
+
+def _copy_weights(model: onnx.ModelProto, source: Path, folder: Path, target: Path) -> None:
+    """Each file of external weights goes beside `target`, named after its content."""
+    names: dict[str, str] = {}
+    for entry in (e for t in tensors(model) for e in t.external_data if e.key == "location"):
+        if entry.value not in names:
+            digest, copy = hashlib.sha256(), folder / f"{target.name}.weights"
+            with (source.parent / entry.value).open("rb") as old, copy.open("wb") as new:
+                while chunk := old.read(_CHUNK_BYTES):
+                    digest.update(chunk)
+                    new.write(chunk)
+            names[entry.value] = f"{target.stem}.{digest.hexdigest()[:16]}.data"
+            publish(copy, target.with_name(names[entry.value]))
+        entry.value = names[entry.value]
+
+
+def convert_onnx(source: PathLike, path: PathLike) -> ConvertReport:
+    """Writes a copy of `source` in which mmcv's and mmdeploy's nodes are ours.
+
+    If any custom nodes cannot be converted, one error lists them all and nothing is written.
+    """
+    old, target = require_file(source), Path(path)
+    require_distinct(old, target)
+    model = read_model(old)
+    _refuse_unknown_nodes(model, old)
+    if converted := _replace_nodes(model):
+        model = _with_bodies(model, old)
+    with staging(target) as folder:
+        _copy_weights(model, old, folder, target)
+        (folder / target.name).write_bytes(model.SerializeToString())
+        publish(folder / target.name, target)
+    notes = ["SyncBatchNorm now uses its running statistics"] * ("MMCVSyncBatchNorm" in converted)
+    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    return ConvertReport(target, opset, dict(converted), notes)

@@ -1,0 +1,165 @@
+"""Makes a float32 graph compute in float16 or bfloat16, with the same inputs and outputs.
+
+Convolutions and matrix products run in the narrow type. Statistics, reductions and all that leads
+to a sampling coordinate stay in float32. Any other node is narrow if its inputs already are.
+"""
+
+from collections.abc import Iterable
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from .._errors import InputError
+from .._native import DOMAIN, library
+
+FLOAT = ir.DataType.FLOAT
+PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+
+_NARROW = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "OpgraftMaskedConv2d"}
+_WIDE = {
+    *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum"),
+    *("ReduceLogSum", "ReduceLogSumExp", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"),
+    *("BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"),
+    *("RMSNormalization", "Softmax", "LogSoftmax", "Pow", "Exp", "Log", "Sqrt", "Reciprocal"),
+    *("GridSample", "AffineGrid", "RoiAlign", "DeformConv", "NonMaxSuppression", "Range"),
+}
+# The inputs that hold positions.
+_COORDINATES = {
+    **{"GridSample": [1], "AffineGrid": [0], "RoiAlign": [1], "DeformConv": [2], "Resize": [1, 2]},
+    **{"NonMaxSuppression": [0], "Floor": [0], "Ceil": [0], "Round": [0], "Mod": [0, 1]},
+    "OpgraftTemporalInterlace": [1],
+}
+# Features pass through these on their way to a position, and need no more bits for that.
+_SUMMARIES = {"ReduceMean", "GlobalAveragePool"}
+_READ_ANY_TYPE = {"Shape", "Size", "Cast"}
+
+
+def _type_groups(node: ir.Node, opset: int, narrow: ir.DataType) -> tuple[list[int], list[int]]:
+    """The float32 inputs and outputs that would turn narrow together."""
+    if node.domain == DOMAIN:
+        op = library().onnx_ops[node.op_type]
+        signature = next(each for each in op.signatures if each[0] == narrow.numpy().name)
+        allowed = [name == signature[0] for name in signature]
+        inputs, outputs = allowed[: len(op.inputs)], allowed[len(op.inputs) :]
+    elif node.domain == "" and not any(
+        a.type == ir.AttributeType.GRAPH for a in node.attributes.values()
+    ):
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        name = f"tensor({narrow.name.lower()})"
+        variables = {formal.type_str for formal in schema.inputs if name in formal.types}
+        variables -= {"T2"} if node.op_type == "Resize" else set()
+        inputs, outputs = (
+            [formals[min(i, len(formals) - 1)].type_str in variables for i in range(len(values))]
+            for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
+        )
+    else:
+        return [], []
+    if any(value is not None and value.dtype is None for value in [*node.inputs, *node.outputs]):
+        return [], []
+
+    def floats(values: Iterable[ir.Value | None], flags: list[bool]) -> list[int]:
+        return [i for i, v in enumerate(values) if flags[i] and v is not None and v.dtype == FLOAT]
+
+    return floats(node.inputs, inputs), floats(node.outputs, outputs)
+
+
+def _leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        to_integer = (
+            node.op_type == "Cast" and not (node.outputs[0].dtype or FLOAT).is_floating_point()
+        )
+        positions = _COORDINATES.get(node.op_type, [0] if to_integer else [])
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype == FLOAT and (node in found or index in positions):
+                producer = value.producer()
+                if producer is not None and producer.op_type not in _NARROW | _SUMMARIES:
+                    found.add(producer)
+    return found
+
+
+class _Converter:
+    def __init__(self, graph: ir.Graph, narrow: ir.DataType) -> None:
+        self._graph, self._narrow = graph, narrow
+        self._limits = ml_dtypes.finfo(narrow.numpy())  # type: ignore[no-untyped-call]
+        self._twins: dict[ir.Value, ir.Value] = {}
+        self.born_narrow: set[ir.Value] = set()
+
+    def _value(self, like: ir.Value, name: str | None, dtype: ir.DataType) -> ir.Value:
+        return ir.Value(name=name, shape=like.shape, type=ir.TensorType(dtype))
+
+    def _cast(self, source: ir.Value, target: ir.Value, beside: ir.Node) -> ir.Node:
+        node = ir.node(
+            "Cast",
+            [source],
+            {"to": int(target.dtype or 0)},
+            outputs=[target],
+            name=f"cast_{target.name}",
+        )
+        node.metadata_props.update(beside.metadata_props)
+        return node
+
+    def survives(self, constant: ir.TensorProtocol) -> bool:
+        """Whether a constant neither overflows nor, like an epsilon, underflows."""
+        sizes = np.abs(constant.numpy())
+        largest = sizes.max(initial=0, where=np.isfinite(sizes))
+        return bool(largest == 0 or float(self._limits.tiny) <= largest <= float(self._limits.max))
+
+    def twin(self, value: ir.Value, user: ir.Node) -> ir.Value:
+        if value not in self._twins:
+            twin = self._twins[value] = self._value(value, f"{value.name}_narrow", self._narrow)
+            if (constant := ir.convenience.get_const_tensor(value)) is None:
+                self._graph.insert_before(user, self._cast(value, twin, user))
+                return twin
+            array = constant.numpy()
+            with np.errstate(over="ignore"):
+                rounded = array.astype(self._narrow.numpy())
+            if (np.isinf(rounded) & np.isfinite(array)).any():
+                raise InputError(
+                    f"the weight {value.name} reaches {np.abs(array).max():.3g}, which overflows "
+                    f'{rounded.dtype}; use precision="bf16", or rescale it'
+                )
+            twin.const_value = ir.tensor(rounded, name=twin.name)
+            self._graph.register_initializer(twin)
+        return self._twins[value]
+
+    def narrow_output(self, node: ir.Node, output: ir.Value) -> None:
+        """The tensor keeps its name, so that it can be compared with the float32 export's."""
+        wide = self._value(output, f"{output.name}_wide", FLOAT)
+        if output.is_graph_output():
+            wide.name, output.name = output.name, f"{output.name}_narrow"
+        output.replace_all_uses_with(wide, replace_graph_outputs=True)
+        output.type = ir.TensorType(self._narrow)
+        self._graph.insert_after(node, self._cast(output, wide, node))
+        self._twins[wide] = output
+        self.born_narrow.add(wide)
+
+
+def convert(model: ir.Model, precision: str) -> None:
+    graph, narrow = model.graph, PRECISIONS[precision]
+    converter, coordinates = _Converter(graph, narrow), _leading_to_coordinates(graph)
+    for node in list(graph):
+        inputs, outputs = _type_groups(node, model.opset_imports[""], narrow)
+        values = {index: value for index in inputs if (value := node.inputs[index]) is not None}
+        constants = [ir.convenience.get_const_tensor(value) for value in values.values()]
+        computed = [v for v, c in zip(values.values(), constants, strict=True) if c is None]
+        squares = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+        stays = (
+            node.op_type in _WIDE
+            or squares
+            or (node in coordinates and node.op_type not in _READ_ANY_TYPE)
+        )
+        follows = (
+            bool(computed)
+            and converter.born_narrow.issuperset(computed)
+            and all(converter.survives(constant) for constant in constants if constant is not None)
+        )
+        if values and (node.op_type in _NARROW or (follows and not stays)):
+            for index, value in values.items():
+                node.replace_input_with(index, converter.twin(value, node))
+            for index in outputs:
+                converter.narrow_output(node, node.outputs[index])
+    RemoveUnusedNodesPass()(model)

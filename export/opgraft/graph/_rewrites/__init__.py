@@ -1,0 +1,25 @@
+"""Finds our operators, and norms to fold, in ordinary PyTorch.
+
+A rule is a module with `NAME` and `apply(graph)`. It matches by what the graph computes, and makes
+one pass over it.
+"""
+
+from torch.export import ExportedProgram
+
+from .._report import Finding
+from . import interlace, masked_conv, norms, temporal_shift
+from ._graph import Graph
+
+# Norms come first: a folded one leaves a convolution that a mask may then select from.
+RULES = [norms, interlace, temporal_shift, masked_conv]
+
+
+def rewrite(program: ExportedProgram) -> tuple[list[Finding], list[Finding]]:
+    """Edits a functional program in place. Gives the rewrites and the near misses."""
+    graph = Graph(program)
+    for rule in RULES:
+        graph.rule = rule.NAME
+        rule.apply(graph)
+        graph.prune()
+    graph.finish()
+    return graph.rewrites, graph.near_misses

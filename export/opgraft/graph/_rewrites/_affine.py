@@ -1,0 +1,150 @@
+"""Reads a run of nodes as one norm with constant parameters, however it is spelled."""
+
+import operator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ._graph import CASTS, Graph, arguments, aten, is_tensor, kind, only_user, same, users, value
+
+BATCH_NORMS = {
+    aten.batch_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten._batch_norm_no_update,
+}
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`result = (source - centre) * scale + bias` along `axis`, with float64 vectors."""
+
+    source: Node
+    result: Node
+    nodes: tuple[Node, ...] = ()
+    axis: int | None = None
+    centre: Tensor = torch.zeros((), dtype=torch.float64)  # noqa: RUF009
+    scale: Tensor = torch.ones((), dtype=torch.float64)  # noqa: RUF009
+    bias: Tensor = torch.zeros((), dtype=torch.float64)  # noqa: RUF009
+
+    @property
+    def is_norm(self) -> bool:
+        """Each channel is both scaled and moved."""
+        return self.scale.dim() > 0 and self.centre.dim() + self.bias.dim() > 0
+
+    def vectors(self) -> list[Tensor]:
+        return [
+            each.contiguous()
+            for each in torch.broadcast_tensors(self.centre, self.scale, self.bias)
+        ]
+
+    def plus(self, term: Tensor) -> "Affine":
+        if self.scale.dim() == 0 and self.scale == 1:  # a mean is kept apart, for accuracy
+            return replace(self, centre=self.centre - term)
+        return replace(self, bias=self.bias + term)
+
+    def times(self, factor: Tensor) -> "Affine":
+        moved = self.bias.dim() > 0 or self.bias != 0
+        bias = self.bias * factor if moved else self.bias
+        return replace(self, scale=self.scale * factor, bias=bias)
+
+
+def _double(graph: Graph, argument: object) -> Tensor:
+    return torch.as_tensor(graph.constant(argument), dtype=torch.float64).cpu()
+
+
+def why_not_constant(graph: Graph, norm: Node) -> str:
+    args = arguments(norm)
+    if args.get("training") or args.get("running_mean") is None:
+        return "it uses the batch's statistics, as in training"
+    if not all(
+        graph.is_constant(args[name]) for name in ("weight", "bias", "running_mean", "running_var")
+    ):
+        return "its parameters are not constant"
+    return ""
+
+
+def _through_batch_norm(graph: Graph, affine: Affine, norm: Node) -> Affine | None:
+    args, result = arguments(norm), norm
+    if not is_tensor(norm):
+        picks = [user for user in norm.users if user.users]
+        if len(picks) != 1 or picks[0].target is not operator.getitem or picks[0].args[1] != 0:
+            return None
+        result = picks[0]
+    if (
+        args["input"] is not affine.result
+        or affine.axis not in (None, 1)
+        or why_not_constant(graph, norm)
+    ):
+        return None
+    affine = affine.plus(-_double(graph, args["running_mean"]))
+    affine = affine.times((_double(graph, args["running_var"]) + args["eps"]).rsqrt())
+    if args["weight"] is not None:
+        affine = affine.times(_double(graph, args["weight"]))
+    if args["bias"] is not None:
+        affine = affine.plus(_double(graph, args["bias"]))
+    return replace(affine, result=result, axis=1)
+
+
+def _through_arithmetic(graph: Graph, affine: Affine, node: Node) -> Affine | None:
+    args, data = arguments(node), affine.result
+    first = args["self"] is data
+    other = args["other"] if first else args["self"]
+    if (
+        not graph.is_constant(other)
+        or args.get("rounding_mode")
+        or (kind(node) == aten.div and not first)
+    ):
+        return None
+    if is_tensor(other) and sum(size != 1 for size in value(other).shape) > 1:
+        return None
+    operand = _double(graph, other)
+    if operand.numel() > 1:
+        axis = value(data).dim() - operand.dim() + operand.shape.index(operand.numel())
+        if affine.axis not in (None, axis):
+            return None
+        affine = replace(affine, axis=axis)
+    affine, operand = replace(affine, result=node), operand.squeeze()
+    if kind(node) in (aten.mul, aten.div):
+        return affine.times(operand if kind(node) == aten.mul else 1 / operand)
+    factor = torch.tensor(
+        args["alpha"] * (1 if kind(node) == aten.add else -1), dtype=torch.float64
+    )
+    return affine.plus(operand * factor) if first else affine.times(factor).plus(operand)
+
+
+def extend(graph: Graph, affine: Affine, node: Node) -> Affine | None:
+    """`affine` followed by `node`, or None if that is no longer such a map."""
+    data, longer = value(affine.result), None
+    if kind(node) in BATCH_NORMS:
+        longer = _through_batch_norm(graph, affine, node)
+    elif (
+        not is_tensor(node)
+        or value(node).dtype != data.dtype
+        or not same(value(node).shape, data.shape)
+    ):
+        return None
+    elif kind(node) in (aten.add, aten.sub, aten.mul, aten.div):
+        longer = _through_arithmetic(graph, affine, node)
+    elif (
+        kind(node) in CASTS and node.args[0] is affine.result and value(node).device == data.device
+    ):
+        longer = replace(affine, result=node)
+    return longer and replace(longer, nodes=(*affine.nodes, node))
+
+
+def longest_from(graph: Graph, first: Node) -> Affine | None:
+    """The run that starts at `first`. It ends where an intermediate has a second user."""
+    data = [
+        node for node in first.all_input_nodes if is_tensor(node) and not graph.is_constant(node)
+    ]
+    if len(data) != 1 or not value(data[0]).is_floating_point() or first not in users(data[0]):
+        return None
+    affine = extend(graph, Affine(data[0], data[0]), first)
+    while affine and (user := only_user(affine.result)) and (longer := extend(graph, affine, user)):
+        affine = longer
+    return affine

@@ -1,0 +1,177 @@
+"""Norms with constant parameters: folded into the layer before, or fused with what follows."""
+
+import torch
+from torch.fx import Node
+
+from ._affine import BATCH_NORMS, Affine, extend, longest_from, why_not_constant
+from ._graph import (
+    CONVOLUTIONS,
+    Graph,
+    arguments,
+    aten,
+    is_tensor,
+    kind,
+    only_user,
+    same,
+    users,
+    value,
+)
+
+NAME = "norm"
+
+_TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
+_LAYERS = CONVOLUTIONS | _TRANSPOSED | {aten.convolution, aten.linear}
+# ONNX Runtime's CPU provider keeps a convolution's blocked layout through these, but not ours.
+_KEEP_LAYOUT = BATCH_NORMS | {
+    *(aten.relu, aten.hardtanh, aten.relu6, aten.silu, aten.sigmoid, aten.tanh, aten.add, aten.mul),
+    *(
+        aten.cat,
+        aten.max_pool2d,
+        aten.avg_pool2d,
+        aten.upsample_nearest2d,
+        aten.clone,
+        aten.dropout,
+    ),
+}
+
+
+def _beside_convolutions(nodes: list[Node]) -> set[Node]:
+    def spread(order: list[Node], upwards: bool) -> set[Node]:
+        reached: set[Node] = set()
+        for node in order:
+            neighbours = node.users if upwards else node.all_input_nodes
+            passes = kind(node) in _KEEP_LAYOUT or kind(node) is None  # or picks from a tuple
+            if kind(node) == aten.conv2d or (passes and not reached.isdisjoint(neighbours)):
+                reached.add(node)
+        return reached
+
+    return spread(nodes, False) | spread(nodes[::-1], True)
+
+
+def _why_not_folded(graph: Graph, affine: Affine) -> str:
+    layer, args = affine.source, arguments(affine.source)
+    rank = value(layer).dim()
+    axis = rank - 1 if kind(layer) == aten.linear else rank - value(args["weight"]).dim() + 1
+    if affine.axis != axis or value(args["weight"]).dim() < 2:
+        return "it runs along another axis than the layer's outputs"
+    if len(users(layer)) > 1:
+        return "the layer's output has a second user"
+    if not graph.is_constant(args["weight"]) or not graph.is_constant(args["bias"]):
+        return "the layer's weights are not constant"
+    if len(users(args["weight"])) > 1:
+        return "the layer's weights are shared"
+    return ""
+
+
+def _fold(graph: Graph, affine: Affine) -> str:
+    """Gives the reason if it cannot."""
+    if reason := _why_not_folded(graph, affine):
+        return reason
+    layer, args = affine.source, arguments(affine.source)
+    old = graph.constant(args["weight"])
+    centre, scale, bias = (vector.to(old.device) for vector in affine.vectors())
+    units = [1] * (old.dim() - 1)
+    if kind(layer) in _TRANSPOSED or args.get("transposed"):  # [in, out / groups, ...]
+        grouped = old.unflatten(0, (args["groups"], -1))
+        weight = (grouped * scale.view(args["groups"], 1, -1, *units[1:])).flatten(0, 1)
+    else:
+        weight = old * scale.view(-1, *units)
+    given = 0 if args["bias"] is None else graph.constant(args["bias"])
+    folded = {
+        "weight": weight.to(old.dtype),
+        "bias": ((given - centre) * scale + bias).to(old.dtype),
+    }
+    if not all(tensor.isfinite().all() for tensor in folded.values()):
+        return "the folded weights would not be finite"
+    args |= {
+        role: graph.add_constant(layer, f"folded_{role}", each) for role, each in folded.items()
+    }
+    new = graph.builder(affine.result, layer)(layer.target, *args.values())
+    graph.replace(affine.result, new, "folded into the layer before", affine.nodes[-1])
+    return ""
+
+
+def _activation(node: Node | None) -> int:
+    """Numbered as in kernels/common/activation.h."""
+    if node is not None and kind(node) in (aten.hardtanh, aten.clamp):
+        return 2 if list(arguments(node).values())[1:] == [0, 6] else 0
+    return {aten.relu: 1, aten.relu6: 2, aten.silu: 3}.get(kind(node), 0)
+
+
+def _residual(result: Node, fused: set[Node]) -> tuple[Node, Node] | None:
+    """The sum that alone reads `result`, and its other term."""
+    total = only_user(result)
+    if total is None or total in fused or kind(total) != aten.add or arguments(total)["alpha"] != 1:
+        return None
+    others = [node for node in total.all_input_nodes if node is not result and is_tensor(node)]
+    alike = others and value(others[0]).dtype == value(result).dtype
+    return (
+        (total, others[0]) if alike and same(value(others[0]).shape, value(result).shape) else None
+    )
+
+
+def _fuse(graph: Graph, affine: Affine, beside_convolution: bool, fused: set[Node]) -> None:
+    data, norm = value(affine.source), affine.nodes[-1]
+    last, residual = _residual(affine.result, fused) or (affine.result, None)
+    if activation := _activation(only_user(last)):
+        last = users(last)[0]
+    fusable = (
+        last is not affine.result
+        and affine.axis in (1, data.dim() - 1)
+        and data.dtype != torch.float64
+    )
+    if fusable and beside_convolution:
+        graph.miss(
+            norm, "not fused: beside a convolution, our node would cost the runtime its layout"
+        )
+        fusable = False
+    if not fusable and (len(affine.nodes) == 1 or affine.axis != 1 or data.dtype != torch.float32):
+        return
+    centre, scale, bias = (vector.float().to(data.device) for vector in affine.vectors())
+    tensors = {"mean": centre, "var": torch.ones_like(scale), "scale": scale, "bias": bias}
+    mean, var, weight, shift = (
+        graph.add_constant(norm, role, each) for role, each in tensors.items()
+    )
+    if not fusable:
+        emit = graph.builder(affine.result, norm)
+        new = emit(
+            aten.batch_norm.default, affine.source, weight, shift, mean, var, False, 0.0, 0.0, False
+        )
+        graph.replace(affine.result, new, "written as one standard BatchNormalization", norm)
+        return
+    operator = torch.ops.opgraft.batch_norm_add if residual else torch.ops.opgraft.batch_norm
+    inputs = [affine.source, *filter(None, [residual]), mean, var, weight, shift]
+    new = graph.builder(last, norm)(
+        operator.default, *inputs, 0.0, 0, int(affine.axis != 1), activation
+    )
+    fused.update(users(affine.result))
+    parts = ["its residual"] * bool(residual) + ["its activation"] * bool(activation)
+    graph.replace(last, new, f"fused with {' and '.join(parts)}", norm)
+
+
+def apply(graph: Graph) -> None:
+    nodes = graph.nodes()
+    beside = _beside_convolutions(nodes)
+    taken: set[Node] = set()
+    unfolded = []
+    for node in nodes:
+        if kind(node) in BATCH_NORMS and (reason := why_not_constant(graph, node)):
+            graph.miss(node, reason)
+        if node in taken or not (affine := longest_from(graph, node)):
+            continue
+        taken.update(affine.nodes)
+        if not affine.is_norm:
+            longer = (extend(graph, affine, user) for user in users(affine.result))
+            if any(each and each.is_norm for each in longer):
+                graph.miss(node, "an intermediate result has a second user")
+        elif kind(affine.source) not in _LAYERS:
+            unfolded.append(node)
+        elif reason := _fold(graph, affine):
+            graph.miss(affine.nodes[-1], f"not folded: {reason}")
+            unfolded.append(node)
+
+    # After every fold, so that a residual is already in its final form.
+    fused: set[Node] = set()
+    for node in unfolded:
+        if (affine := longest_from(graph, node)) and affine.is_norm:
+            _fuse(graph, affine, node in beside or affine.result in beside, fused)

@@ -1,0 +1,150 @@
+"""Times an ONNX file with its kernels and with its bodies, or an engine, and each node in it."""
+
+import json
+import logging
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._errors import InputError
+from .._files import require_file
+from ._engine_runner import EngineRunner
+from ._load import load, onnx_device
+from ._model import our_nodes, read_model
+from ._onnx_runner import OnnxRunner
+from ._runner import Runner, spell
+from ._samples import Shapes, example_shapes, samples
+from ._tensorrt import engine_backend
+
+_ROUNDS = 5  # runners take turns, so that drift in the machine's speed reaches them alike
+_SETTLE_SECONDS = 0.1  # for the last runner's threads to stop spinning
+_PROFILED_RUNS = 5
+_SHOWN_NODES = 10
+
+_log = logging.getLogger("opgraft")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Of whole calls on host arrays, one after another."""
+
+    name: str
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    runs_per_second: float
+    node_ms: dict[str, float]
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {self.name}: p50 {self.p50_ms:.3g} ms, p90 {self.p90_ms:.3g} ms, "
+            f"p99 {self.p99_ms:.3g} ms, {self.runs_per_second:.1f} runs/s"
+        ]
+        slowest = list(self.node_ms.items())[:_SHOWN_NODES]
+        return "\n".join(lines + [f"    {ms:9.3f} ms  {name}" for name, ms in slowest])
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    path: Path
+    device: str
+    shapes: dict[str, tuple[int, ...]]
+    runs: int
+    timings: list[Timing]
+
+    def __str__(self) -> str:
+        shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in self.shapes.items())
+        lines = [
+            f"{self.path} on {self.device} at {shapes}, {self.runs} runs",
+            *map(str, self.timings),
+        ]
+        if len(self.timings) == 2:
+            ratio = self.timings[1].p50_ms / self.timings[0].p50_ms
+            lines.append(f"  The kernels are {ratio:.2f} times as fast as the bodies.")
+        return "\n".join(lines)
+
+
+def _latencies(
+    runners: Mapping[str, Runner], feeds: Mapping[str, Any], runs: int
+) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = {name: [] for name in runners}
+    for share in np.array_split(np.arange(runs), min(_ROUNDS, runs)):
+        for name, runner in runners.items():
+            time.sleep(_SETTLE_SECONDS)
+            runner.run(feeds)
+            for _ in share:
+                start = time.perf_counter()
+                runner.run(feeds)
+                found[name].append((time.perf_counter() - start) * 1e3)
+    return found
+
+
+def _profile_onnx(runner: OnnxRunner, feeds: Mapping[str, Any]) -> dict[str, float]:
+    for _ in range(1 + _PROFILED_RUNS):
+        runner.run(feeds)
+    events = json.loads(runner.end_profile().read_bytes())
+    warmed = min(e["ts"] + e["dur"] for e in events if e["name"] == "model_run")
+    total: Counter[str] = Counter()
+    for event in events:
+        if event["name"].endswith("_kernel_time") and event["ts"] >= warmed:
+            total[f"{event['name'].removesuffix('_kernel_time')} ({event['args']['op_name']})"] += (
+                event["dur"]
+            )
+    return {name: microseconds / 1e3 / _PROFILED_RUNS for name, microseconds in total.items()}
+
+
+def bench(
+    path: Path,
+    inputs: Mapping[str, Any],
+    shapes: Shapes,
+    *,
+    runs: int = 50,
+    device: str = "auto",
+    kernels: str = "auto",
+    threads: int | None = None,
+) -> BenchReport:
+    if runs < 1:
+        raise InputError(f"expected runs to be at least 1, got {runs}")
+    runners = {
+        "engine" if engine_backend(require_file(path)) else "kernels": (
+            first := load(path, device=device, kernels=kernels, threads=threads)
+        )
+    }
+    modes = {"kernels": kernels, "bodies": "none"}
+    if isinstance(first, EngineRunner):
+        known = first.profile_by_size()["usual"]
+    else:
+        model = read_model(path)
+        known = example_shapes(model)
+        if our_nodes(model) and kernels != "none":
+            runners["bodies"] = load(path, device=device, kernels="none", threads=threads)
+        else:
+            runners = {"bodies": first}
+    feeds = samples(first.inputs, inputs, {"usual": shapes}, {"usual": known}, sizes=["usual"])[
+        0
+    ].feeds
+
+    _log.info("Timing %d runs", runs)
+    timings = []
+    for name, times in _latencies(runners, feeds, runs).items():
+        _log.info("Profiling the %s", name)
+        if isinstance(first, EngineRunner):
+            nodes = first.layer_times(feeds, _PROFILED_RUNS)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                profiled = OnnxRunner(
+                    path, onnx_device(device), modes[name], threads, profile=Path(folder)
+                )
+                nodes = _profile_onnx(profiled, feeds)
+        p50, p90, p99 = map(float, np.percentile(times, [50, 90, 99]))
+        ranked = dict(sorted(nodes.items(), key=lambda item: -item[1]))
+        timings.append(Timing(name, p50, p90, p99, 1e3 * runs / sum(times), ranked))
+    return BenchReport(
+        path, first.device, {name: a.shape for name, a in feeds.items()}, runs, timings
+    )

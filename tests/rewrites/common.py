@@ -1,0 +1,59 @@
+"""Rewrites a model, and checks that the result still computes what the model does."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.zoo import randomise
+from opgraft.graph._capture import capture
+from opgraft.graph._lower import functional
+from opgraft.graph._rewrites import rewrite
+
+from ..support.case import assert_close
+
+
+class Model(torch.nn.Module):
+    """`function(self, *inputs)`, with these submodules and buffers."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            (self.register_buffer if torch.is_tensor(part) else self.add_module)(name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+@dataclass
+class Outcome:
+    done: list
+    missed: list
+    modules: list
+    calls: Counter
+
+
+def rewritten(model, *inputs, dynamic=None, other=None):
+    model = randomise(model).eval()
+    state = copy.deepcopy(model.state_dict())
+    program = functional(capture(model, inputs, None, dynamic and (tuple(dynamic),)).program)
+    done, missed = rewrite(program)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
+    for each in filter(None, (inputs, other)):
+        results = (tree_leaves(f(*copy.deepcopy(each))) for f in (program.module(), model))
+        for got, want in zip(*results, strict=True):
+            assert got.dtype == want.dtype
+            assert_close(got, want)
+    calls = Counter(getattr(node.target, "_opname", None) for node in program.graph.nodes)
+    return Outcome(
+        [f.detail for f in done], [f.detail for f in missed], [f.module for f in done], calls
+    )
+
+
+def assert_left(outcome, reason=None):
+    assert outcome.done == []
+    assert len(outcome.missed) == bool(reason), outcome.missed
+    assert all(reason in each for each in outcome.missed), outcome.missed

@@ -1,0 +1,53 @@
+"""Small versions of the benchmarked models, from plain PyTorch to an engine."""
+
+from collections import Counter
+
+import onnx
+import pytest
+import torch
+
+import opgraft
+from benchmarks import zoo
+
+EXPECTED = {
+    "resnet50": {"norm": 14},
+    "detr": {"norm": 8},
+    "densenet121": {"norm": 5},
+    "tsm": {"norm": 14, "temporal shift": 4},
+    "resnet_tin": {"norm": 14, "interlace": 4},
+    "guided_anchoring": {"masked convolution": 2},
+}
+
+
+@pytest.mark.parametrize("make", zoo.MODELS, ids=lambda make: make.__name__)
+def test_export_check_and_build(make, tmp_path):
+    entry, path = make(True), tmp_path / "m.onnx"
+    report = opgraft.to_onnx(
+        entry.model, entry.example, path, dynamic_shapes=({0: "n"},), input_names=["x"]
+    )
+    assert Counter(finding.rule for finding in report.rewrites) == EXPECTED[make.__name__]
+    assert len({check.shapes["x"] for check in report.checks}) == 2
+    modules = dict(entry.model.named_modules())
+    assert all(
+        finding.module in modules and str(finding) in str(report)
+        for finding in report.rewrites + report.near_misses
+    )
+    frozen = {name for name, module in modules.items() if "Frozen" in type(module).__name__}
+    assert bool(frozen) == (make is zoo.detr)
+    assert not frozen & {
+        tensor.module for tensor in opgraft.runtime._taps.computed(onnx.load(path))
+    }
+    shapes = {"x": [entry.example[0].shape] * 3}
+    assert opgraft.build_engine(
+        path, tmp_path / "m.engine", shapes=shapes, backend="tensorrt_rtx"
+    ).size
+
+
+def test_rewrites_can_be_switched_off_and_leave_a_program_alone(tmp_path):
+    entry = zoo.guided_anchoring(True)
+    program = torch.export.export(entry.model, entry.example)
+    before = str(program), list(program.constants)
+    assert opgraft.to_onnx(program, None, tmp_path / "m.onnx").nodes == {"OpgraftMaskedConv2d": 2}
+    assert (str(program), list(program.constants)) == before
+    report = opgraft.to_onnx(program, None, tmp_path / "m.onnx", rewrite=False)
+    assert (report.nodes, report.rewrites, report.near_misses) == ({}, [], [])

@@ -1,0 +1,121 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from .common import Model, assert_left, rewritten
+
+
+def by_assignment(x, parts):
+    out, t = torch.zeros_like(x), x.shape[1]
+    for low, high, by in parts:
+        out[:, max(by, 0) : t + min(by, 0), low:high] = x[:, max(-by, 0) : t - max(by, 0), low:high]
+    return out
+
+
+def by_clone(x, parts):
+    out, t = x.clone(), x.shape[1]
+    for low, high, by in (part for part in parts if part[2]):
+        out[:, max(by, 0) : t + min(by, 0), low:high] = x[:, max(-by, 0) : t - max(by, 0), low:high]
+        for frame in range(by) if by > 0 else range(by, 0):
+            out[:, frame, low:high] = 0
+    return out
+
+
+def by_concatenation(x, parts, zeros=torch.zeros_like):
+    pieces = x.split([high - low for low, high, _ in sorted(parts)], 2)
+    moved = []
+    for piece, (*_, by) in zip(pieces, sorted(parts), strict=True):
+        blank = zeros(piece)[:, : abs(by)]
+        moved.append(torch.cat([blank, piece[:, :-by]] if by > 0 else [piece[:, -by:], blank], 1))
+    return torch.cat(moved, 2)
+
+
+def by_padding(x, parts):
+    still = [0, 0] * (x.dim() - 2)
+    return torch.cat(
+        [F.pad(x[:, :, low:high], [*still, by, -by]) for low, high, by in sorted(parts)], 2
+    )
+
+
+def by_padding_once(x, parts):
+    padded = F.pad(x, [0, 0] * (x.dim() - 2) + [2, 2])
+    return torch.cat(
+        [padded.narrow(1, 2 - by, x.shape[1])[:, :, low:high] for low, high, by in sorted(parts)], 2
+    )
+
+
+SPELLINGS = {
+    "assignment": by_assignment,
+    "clone": by_clone,
+    "concatenation": by_concatenation,
+    "subtraction": lambda x, parts: by_concatenation(x, parts, lambda piece: piece - piece),
+    "new_zeros": lambda x, parts: by_concatenation(
+        x, parts, lambda piece: piece.new_zeros(piece.shape)
+    ),
+    "padding": by_padding,
+    "padding once": by_padding_once,
+}
+TSM = [(0, 2, -1), (2, 4, 1), (4, 8, 0)]
+X = torch.randn(2, 4, 8, 3, 5)
+
+
+def assert_one_shift(outcome):
+    assert (len(outcome.done), outcome.missed, outcome.calls["tin_shift"]) == (1, [], 1)
+    assert not {"cat", "slice_scatter", "pad", "slice"} & set(outcome.calls)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_with_dynamic_shapes(spelling):
+    model = Model(
+        lambda m, x: SPELLINGS[spelling](x.relu(), TSM).view(-1, 8, x.shape[3] * x.shape[4])
+    )
+    outcome = rewritten(
+        model, X, dynamic=[{0: "n", 3: "h", 4: "w"}], other=(torch.randn(3, 4, 8, 6, 2),)
+    )
+    assert_one_shift(outcome)
+    assert outcome.done == ["one TIN shift by [-1, 1, 0, 0]"]
+
+
+@st.composite
+def layouts(draw):
+    sizes = draw(st.lists(st.integers(1, 3), min_size=2, max_size=4))
+    shifts = [draw(st.sampled_from([-2, -1, 1, 2])), *(draw(st.integers(-2, 2)) for _ in sizes[1:])]
+    parts = [(sum(sizes[:i]), sum(sizes[: i + 1]), by) for i, by in enumerate(shifts)]
+    tail = draw(st.lists(st.integers(1, 4), max_size=2))
+    return (draw(st.integers(1, 3)), draw(st.integers(3, 5)), sum(sizes), *tail), draw(
+        st.permutations(parts)
+    )
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(list(SPELLINGS)), layouts())
+def test_any_slices_in_any_order(spelling, layout):
+    shape, parts = layout
+    assert_one_shift(
+        rewritten(Model(lambda m, x: SPELLINGS[spelling](x, parts)), torch.randn(shape))
+    )
+
+
+def leaking(m, x):
+    early = x[:, 1:, :2]
+    return torch.cat([F.pad(early, [0, 0, 0, 0, 0, 0, 0, 1]), x[:, :, 2:]], 2), early.sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda m, x: torch.cat([x[:, :, :2].roll(1, 1), x[:, :, 2:]], 2), "wrap around"),
+        (lambda m, x: torch.cat([x[:, -1:], x[:, :-1]], 1), "wrap around"),
+        (lambda m, x: torch.cat([x[:, :1], x[:, :-1]], 1), "repeat"),
+        (lambda m, x: torch.cat(by_padding(x, TSM).chunk(2, 2)[::-1], 2), "channels change places"),
+        (leaking, "second user"),
+        (lambda m, x: F.pad(x, [0, 0, 0, 0, 0, 0, 1, -1], value=1), None),
+        (lambda m, x: F.pad(x, [0, 0, 1, -1, 0, 0, 1, -1]), None),
+        (lambda m, x: torch.cat([x.exp()[:, :1], x[:, :-1]], 1), None),
+        (lambda m, x: F.pad(x[:1], [0, 0, 0, 0, 0, 0, 1, -1, 0, 1]), None),
+    ],
+)
+def test_near_misses(function, reason):
+    assert_left(rewritten(Model(function), X), reason)
