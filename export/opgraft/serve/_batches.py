@@ -1,45 +1,48 @@
 """Runs several requests as one, joined along their first axis."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import OpgraftError
-from ._tensors import Request, Tensors
+from ._tensors import QUICK_COPY_BYTES, Request, Tensors
 
 Run = Callable[[Request], Tensors]
 
 
-def rows(feeds: Tensors) -> int:
-    """0 unless all the inputs agree on a first axis."""
-    sizes = {len(array) if array.ndim else 0 for array in feeds.values()}
-    return sizes.pop() if len(sizes) == 1 else 0
+def layout(feeds: Tensors) -> tuple[int, Hashable]:
+    """The rows, or 0 unless the inputs agree on them; and what requests in a batch must share."""
+    shapes = [feeds[name].shape or (0,) for name in sorted(feeds)]
+    sizes = {shape[0] for shape in shapes}
+    return sizes.pop() if len(sizes) == 1 else 0, tuple([shape[1:] for shape in shapes])
 
 
-def signature(feeds: Tensors) -> Hashable:
-    """Equal for requests whose other dimensions agree."""
-    return tuple(feeds[name].shape[1:] for name in sorted(feeds))
+def _join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    first = arrays[0]
+    if first.dtype.hasobject or first.nbytes > QUICK_COPY_BYTES:
+        return np.concatenate(arrays)
+    shape = sum(map(len, arrays)), *first.shape[1:]
+    return np.ndarray(shape, first.dtype, b"".join([array.tobytes() for array in arrays]))
 
 
 def run_joined(run: Run, requests: Sequence[Request]) -> list[Tensors]:
     """An output may have several rows for each row of input, as with the frames of a clip."""
     if len(requests) == 1:
         return [run(requests[0])]
-    feeds = {name: np.concatenate([r.feeds[name] for r in requests]) for name in requests[0].feeds}
+    feeds = {name: _join([r.feeds[name] for r in requests]) for name in requests[0].feeds}
     outputs = run(Request(feeds, list({name: 0 for r in requests for name in r.outputs})))
-    total = rows(feeds)
+    first = next(iter(feeds))
+    total = len(feeds[first])
     for name, array in outputs.items():
         if array.ndim == 0 or len(array) % total:
             raise OpgraftError(f"{name} has shape {list(array.shape)} for {total} rows")
-    results, start = [], 0
+    steps = {name: len(array) // total for name, array in outputs.items()}
+    results, end = [], 0
     for request in requests:
-        end = start + rows(request.feeds)
-        parts = {}
-        for name in request.outputs:
-            step = len(outputs[name]) // total
-            parts[name] = outputs[name][start * step : end * step]
-        results.append(parts)
-        start = end
+        start, end = end, end + len(request.feeds[first])
+        results.append({n: outputs[n][start * steps[n] : end * steps[n]] for n in request.outputs})
     return results
 
 

@@ -13,6 +13,7 @@ from ._refusal import Reason, Refusal
 from ._service import Call, Service, footprint
 
 _SERVICE = "inference.GRPCInferenceService"
+_TURN_SECONDS = 1  # after which a slow sender no longer holds up the others
 
 
 async def _abort(context: Any, refusal: Refusal) -> None:
@@ -39,36 +40,47 @@ def _question(name: str, answer: Callable[[Any], dict[str, Any]]) -> Any:
 class _Inference:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
+        self._turns = asyncio.Semaphore(
+            max(1, service.limits.pending_bytes // service.limits.body_bytes)
+        )
 
     async def _answer(self, call: Call, wire: bytes, reply: Any = None) -> bytes:
         """On a stream, `reply` gets the request's id as soon as that is known."""
         service, limits = self._service, self._limits
-        call.hold(len(wire))
-        message = await service.convert(len(wire), _protobuf.parse, wire, limits)
+        call.hold(size := len(wire))
+        message = await service.convert(size, _protobuf.parse, wire, limits)
+        del wire
         name, request_id = message.model_name, message.id
         if reply is not None:
             reply.infer_response.id = request_id
         queue = call.choose(name, message.model_version)
-        request = await service.convert(
-            len(wire), _protobuf.decode, queue.model.runner, message, limits
-        )
+        request = await service.convert(size, _protobuf.decode, queue.model.runner, message, limits)
         del message
         results = await call.infer(queue, request)
         fields = name, request_id, request.outputs, results, reply is not None
         return await service.convert(footprint(results), _protobuf.encode, *fields)
 
-    async def _read(self, context: Any) -> bytes:
-        seconds, task = self._limits.client_seconds, asyncio.current_task()
-        assert task
-        late = False
+    async def _read(self, call: Call, context: Any) -> bytes:
+        """gRPC shows a message's size only when it has all of it, so calls take turns to read."""
+        loop, seconds = asyncio.get_running_loop(), self._limits.client_seconds
+        task, has_turn, late = asyncio.current_task(), True, False
+        timer: asyncio.TimerHandle
 
         def give_up() -> None:
             nonlocal late
-            late = task.cancel()
+            late = task is not None and task.cancel()
 
+        def make_way() -> None:
+            nonlocal has_turn, timer
+            has_turn, timer = False, loop.call_later(seconds - turn, give_up)
+            self._turns.release()
+
+        await self._turns.acquire()
+        turn = min(seconds, _TURN_SECONDS)
         # asyncio.wait_for would cost each request a second task before Python 3.12.
-        timer = asyncio.get_running_loop().call_later(seconds, give_up)
+        timer = loop.call_later(turn, make_way)
         try:
+            call.require_room(1)
             wire = await context.read()
         except asyncio.CancelledError:
             if late:
@@ -78,20 +90,30 @@ class _Inference:
             raise
         finally:
             timer.cancel()
+            if has_turn:
+                self._turns.release()
         if not isinstance(wire, bytes):
             raise Refusal(Reason.INVALID, "the call ended before its request")
         return wire
 
-    async def infer(self, _: Any, context: Any) -> bytes | None:
+    def _hold_until_sent(self, size: int, context: Any) -> None:
+        def release(_: Any) -> None:
+            self._service.pending_bytes -= size
+
+        self._service.pending_bytes += size
+        context.add_done_callback(release)
+
+    async def infer(self, _: Any, context: Any) -> bytes:
         try:
             with Call(self._service, "grpc") as call:
                 call.admit()
-                call.require_room(1)
-                return await self._answer(call, await self._read(context))
+                answer = await self._answer(call, await self._read(call, context))
+            if len(answer) > _protobuf.SURELY_SMALL:
+                self._hold_until_sent(len(answer), context)
+            return answer
         except Refusal as refusal:
-            code, details = grpc.StatusCode[refusal.reason.grpc], str(refusal)
-        context.set_code(code)
-        context.set_details(details)
+            context.set_code(grpc.StatusCode[refusal.reason.grpc])
+            context.set_details(str(refusal))
         return b""
 
     async def _next(self, context: Any) -> Any:
@@ -105,7 +127,7 @@ class _Inference:
             reading.cancel()
             stopping.cancel()
 
-    async def _turn(self, context: Any) -> bool:
+    async def _exchange(self, context: Any) -> bool:
         if not isinstance(wire := await self._next(context), bytes):
             return False
         reply, seconds = service_pb2.ModelStreamInferResponse(), self._limits.client_seconds
@@ -123,7 +145,7 @@ class _Inference:
 
     async def stream(self, _: Any, context: Any) -> None:
         """Answers in order, one at a time. A bad request gets its error, and the stream goes on."""
-        while await self._turn(context):
+        while await self._exchange(context):
             if self._service.stopping.is_set():
                 break
         if self._service.stopping.is_set():
@@ -136,6 +158,7 @@ def grpc_server(service: Service) -> grpc.aio.Server:
         options=[
             ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
             ("grpc.max_receive_message_length", service.limits.body_bytes),
+            ("grpc.http2.bdp_probe", 0),  # or each call could send megabytes before it is read
             ("grpc.server_handshake_timeout_ms", milliseconds),
             ("grpc.max_connection_idle_ms", milliseconds),
             ("grpc.keepalive_time_ms", milliseconds),

@@ -14,9 +14,11 @@ from .._errors import InputError
 from . import _json
 from ._refusal import Reason, Refusal, brief
 from ._service import Call, Service, footprint
+from ._tensors import Tensors
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
+_UNWATCHED_BYTES = 2**14  # an answer this small is left to the socket's own time-out
 _LINGER_SECONDS = 5  # a refused body is discarded this long, so that its sender sees the answer
 
 # aiohttp logs a traceback for each malformed request, after it has answered with 400.
@@ -54,6 +56,36 @@ def _json_length(request: web.BaseRequest) -> int | None:
     return None if text is None else int(text)
 
 
+def _result(model: str, asked: _json.HttpRequest, results: Tensors, keep_alive: bool) -> bytes:
+    """With its headers. A `web.Response` would add a fifth to the cost of a small request."""
+    text, blobs = _json.encode(model, asked, results)
+    kind = f"octet-stream\r\n{_json.JSON_LENGTH}: {len(text)}" if blobs else "json"
+    head = (
+        f"HTTP/1.1 200 OK\r\nContent-Type: application/{kind}\r\n"
+        f"Content-Length: {len(text) + sum(map(len, blobs))}\r\n"
+        f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n\r\n"
+    )
+    return b"".join([head.encode(), text, *blobs])
+
+
+class _Sent(web.StreamResponse):
+    """Stands for an answer that has been written."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._stays_open = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._stays_open
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
 class _Handler:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
@@ -77,6 +109,8 @@ class _Handler:
             if refusal.reason is Reason.TIMEOUT or self._service.stopping.is_set():
                 answer.force_close()
             return answer
+        except ConnectionError:  # there is nobody to answer
+            return _Sent(keep_alive=False)
 
     def _get(self, path: str) -> web.Response:
         service = self._service
@@ -134,7 +168,9 @@ class _Handler:
         call.require_room(announced)
         body: bytes | bytearray
         if request.content.is_eof():  # a small body comes with its headers, and needs no timer
-            body = await self._gather(request, call)
+            body = request.content.read_nowait()
+            self._check_size(len(body))
+            call.hold(len(body))
         else:
             expects = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
             if expects and request.version == HttpVersion11 and request.transport:
@@ -151,7 +187,7 @@ class _Handler:
             call.hold(len(body))
         return body
 
-    async def _send(self, request: web.BaseRequest, call: Call, response: web.Response) -> None:
+    async def _send(self, request: web.BaseRequest, call: Call, wire: bytes) -> None:
         """Within the call, so that a client which does not read holds memory only so long."""
 
         def give_up() -> None:
@@ -159,14 +195,16 @@ class _Handler:
             if request.transport:
                 request.transport.abort()
 
+        call.hold(len(wire), force=True)
+        if request.transport:  # the write then waits for its last byte, and so does SIGTERM
+            request.transport.set_write_buffer_limits(0)
         timer = asyncio.get_running_loop().call_later(self._limits.client_seconds, give_up)
         try:
-            await response.prepare(request)
-            await response.write_eof()
+            await request.writer.write_eof(wire)
         finally:
             timer.cancel()
 
-    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> web.Response:
+    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> _Sent:
         service = self._service
         with Call(service, "http") as call:
             queue = call.choose(name, version)
@@ -177,19 +215,16 @@ class _Handler:
             )
             del body
             results = await call.infer(queue, asked)
-            body, split = await service.convert(
-                footprint(results), _json.encode, name, asked, results
+            keep_alive = request.keep_alive and not service.stopping.is_set()
+            wire = await service.convert(
+                footprint(results), _result, name, asked, results, keep_alive
             )
-            call.hold(len(body), force=True)
-            headers = {"Content-Type": "application/json"}
-            if split is not None:
-                headers = {
-                    "Content-Type": "application/octet-stream",
-                    _json.JSON_LENGTH: f"{split}",
-                }
-            response = web.Response(body=body, headers=headers)
-            await self._send(request, call, response)
-        return response
+            del asked, results
+            if len(wire) <= _UNWATCHED_BYTES:
+                await request.writer.write_eof(wire)
+            else:
+                await self._send(request, call, wire)
+        return _Sent(keep_alive)
 
 
 def http_server(service: Service) -> web.ServerRunner:

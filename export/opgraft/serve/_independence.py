@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from .._errors import OpgraftError
 from ..runtime._compare import TOLERANCES, difference
+from ..runtime._model import graphs, read_model
+from ..runtime._onnx_runner import OnnxRunner
 from ..runtime._runner import Runner
 from ._batches import run_joined
 from ._settings import Source
@@ -21,6 +23,9 @@ from ._warm_up import sample
 # Rows of unlike size move any statistic that spans them. Shrinking keeps a user's values in range.
 _SCALES = (1, 0.25, 0.5, 0.125)
 _NOISE_GAIN = 4
+_ADVICE = "which proves nothing; give a few unlike rows with --input"
+# A trial may miss these: its boxes need not overlap, or reach the limit on their number.
+_SUPPRESSIONS = ("OpgraftNms", "NonMaxSuppression")
 
 
 def _is_exact(array: NDArray[Any]) -> bool:
@@ -70,6 +75,9 @@ def _trial(runner: Runner, source: Source, usual: Tensors, largest: int, one_for
     if one_for_one and (folded := [n for n, a in alone[0].items() if a.shape[:1] != (1,)]):
         return f"this backend needs one row of {folded[0]} for each row of input"
 
+    if empty := [name for name in names if not any(each[name].size for each in alone)]:
+        return f"the trial's {empty[0]} is always empty, {_ADVICE}"
+
     # Another batch size may take other kernels, which round differently.
     types = [str(info.dtype) for info in [*runner.inputs, *runner.outputs]]
     types += ["float32" if runner.device == "cpu" else "float16"]
@@ -84,11 +92,10 @@ def _trial(runner: Runner, source: Source, usual: Tensors, largest: int, one_for
     if reason := next(filter(None, (_mixed(*each) for each in comparisons)), ""):
         return reason
 
-    advice = "so they prove nothing; give a few unlike rows with --input"
     if len(_alike(rows)) == len(runner.inputs):
-        return f"the trial's rows are all the same, {advice}"
+        return f"the trial's rows are all the same, {_ADVICE}"
     if not source.arrays and (constant := _alike(alone)):
-        return f"random rows all give the same {constant[0]}, {advice}"
+        return f"random rows all give the same {constant[0]}, {_ADVICE}"
     return ""
 
 
@@ -101,6 +108,10 @@ def why_not_independent(
     for info in [*runner.inputs, *runner.outputs]:
         if info.shape is not None and not (info.shape and isinstance(info.shape[0], str)):
             return f"{info.name} has no dynamic first axis"
+    if isinstance(runner, OnnxRunner):
+        nodes = (node for graph in graphs(read_model(source.path).graph) for node in graph.node)
+        if found := next((n.op_type for n in nodes if n.op_type.startswith(_SUPPRESSIONS)), ""):
+            return f"{found} makes rows compete"
     try:
         return _trial(runner, source, usual, largest, one_for_one)
     except OpgraftError as error:

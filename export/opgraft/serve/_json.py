@@ -1,7 +1,9 @@
 """The bodies of HTTP inference: JSON, then any binary tensors."""
 
+import functools
 import json
 import math
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._errors import InputError, summary
 from ..runtime._arrays import BFLOAT16
-from ..runtime._runner import Runner
+from ..runtime._runner import Runner, TensorInfo
 from . import _tensors
 from ._refusal import Reason, Refusal, brief
 from ._settings import Limits
@@ -24,6 +26,10 @@ _UNSTRUCTURED = bytes(set(range(256)) - set(b'[]{},"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _VALUES_AT_ONCE = 16384  # the encoder holds the GIL, which the event loop needs
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_REMEMBERED_PLANS, _REMEMBERED_BYTES = 256, 2048
+_LEADING_ID = re.compile(rb'{"id": ?"([-\w.:]*)", ?(?=")')
+
+_Input = tuple[TensorInfo, list[int], NDArray[Any] | int]  # its values, or its binary size
 
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -32,6 +38,17 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 class HttpRequest(Request):
     id: str
     binary: list[bool]  # for each output
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What a request's JSON says, checked against the model."""
+
+    inputs: list[_Input]
+    binary_size: int
+    outputs: list[str]
+    binary: list[bool]
+    id: str
 
 
 def inflate(body: bytes | bytearray, limit: int) -> bytes:
@@ -106,28 +123,39 @@ def _bare_tensor(runner: Runner, size: int) -> dict[str, Any]:
     return {"inputs": [tensor], "parameters": {"binary_data_output": True}}
 
 
-def _feeds(runner: Runner, inputs: list[Any], binary: memoryview, limits: Limits) -> Tensors:
-    headers = [(_field(i, "name", ""), i.get("datatype"), i.get("shape")) for i in inputs]
-    feeds, start = {}, 0
-    for info, entry in zip(_tensors.check_inputs(runner, headers, limits), inputs, strict=True):
-        parameters = _field(entry, "parameters", {})
-        _tensors.refuse_extensions(info.name, parameters)
-        size, data = parameters.get("binary_data_size"), entry.get("data")
-        if (size is None) == (data is None):
-            raise InputError(f"expected {info.name} to have either 'data' or a 'binary_data_size'")
-        if size is None:
-            feeds[info.name] = _tensors.from_values(info, entry["shape"], data)
-            continue
-        if type(size) is not int or not 0 <= size <= len(binary) - start:
-            raise InputError(
-                f"expected the binary_data_size of {info.name} to be within the "
-                f"{len(binary) - start} bytes that are left in the body, got {brief(size)}"
-            )
-        feeds[info.name] = _tensors.from_bytes(info, entry["shape"], binary[start : start + size])
-        start += size
-    if start != len(binary):
-        raise InputError(f"expected {start} bytes of binary data after the JSON, got {len(binary)}")
-    return feeds
+def _plan_input(info: TensorInfo, entry: dict[str, Any]) -> _Input:
+    parameters = _field(entry, "parameters", {})
+    _tensors.refuse_extensions(info.name, parameters)
+    size, data, shape = parameters.get("binary_data_size"), entry.get("data"), entry["shape"]
+    if (size is None) == (data is None):
+        raise InputError(f"expected {info.name} to have either 'data' or a 'binary_data_size'")
+    if size is None:
+        return info, shape, _tensors.from_values(info, shape, data)
+    if type(size) is not int or size < 0:
+        raise InputError(
+            f"expected the binary_data_size of {info.name} in bytes, got {brief(size)}"
+        )
+    return info, shape, size
+
+
+def _plan(runner: Runner, request: Any, limits: Limits) -> _Plan:
+    entries, outputs = _field(request, "inputs", []), _field(request, "outputs", [])
+    names = _tensors.check_outputs(runner, [_field(output, "name", "") for output in outputs])
+    usual = _field(_field(request, "parameters", {}), "binary_data_output", False)
+    binary = [usual] * len(names)
+    for index, output in enumerate(outputs):
+        parameters = _field(output, "parameters", {})
+        _tensors.refuse_extensions(names[index], parameters)
+        binary[index] = _field(parameters, "binary_data", usual)
+    headers = [(_field(e, "name", ""), e.get("datatype"), e.get("shape")) for e in entries]
+    inputs = list(map(_plan_input, _tensors.check_inputs(runner, headers, limits), entries))
+    size = sum(content for _, _, content in inputs if isinstance(content, int))
+    return _Plan(inputs, size, names, binary, _field(request, "id", ""))
+
+
+@functools.lru_cache(_REMEMBERED_PLANS)
+def _remembered_plan(runner: Runner, text: bytes, limits: Limits) -> _Plan:
+    return _plan(runner, _parse(text, limits), limits)
 
 
 def decode(
@@ -136,18 +164,28 @@ def decode(
     split, view = len(body) if json_length is None else json_length, memoryview(body)
     if split > len(body):
         raise InputError(f"expected {JSON_LENGTH} within the body's {len(body)} bytes, got {split}")
-    bare = json_length == 0
-    request = _bare_tensor(runner, len(body)) if bare else _parse(bytes(view[:split]), limits)
-    inputs, outputs = _field(request, "inputs", []), _field(request, "outputs", [])
-    names = _tensors.check_outputs(runner, [_field(output, "name", "") for output in outputs])
-    usual = _field(_field(request, "parameters", {}), "binary_data_output", False)
-    binary = [usual] * len(names)
-    for index, output in enumerate(outputs):
-        parameters = _field(output, "parameters", {})
-        _tensors.refuse_extensions(names[index], parameters)
-        binary[index] = _field(parameters, "binary_data", usual)
-    feeds = _feeds(runner, inputs, view[split:], limits)
-    return HttpRequest(feeds, names, _field(request, "id", ""), binary)
+    text, request_id = bytes(view[:split]), ""
+    if json_length == 0:
+        plan = _plan(runner, _bare_tensor(runner, len(body)), limits)
+    elif split == len(body) or split > _REMEMBERED_BYTES:
+        plan = _plan(runner, _parse(text, limits), limits)
+    else:  # the JSON before binary tensors seldom changes, but for its id
+        if found := _LEADING_ID.match(text):
+            text, request_id = b"{" + text[found.end() :], found[1].decode()
+        plan = _remembered_plan(runner, text, limits)
+    if plan.binary_size != len(body) - split:
+        raise InputError(
+            f"expected {plan.binary_size} bytes of binary data after the JSON, "
+            f"got {len(body) - split}"
+        )
+    feeds = {}
+    for info, shape, content in plan.inputs:
+        if isinstance(content, int):
+            feeds[info.name] = _tensors.from_bytes(info, shape, view[split : split + content])
+            split += content
+        else:
+            feeds[info.name] = content
+    return HttpRequest(feeds, plan.outputs, plan.id or request_id, plan.binary)
 
 
 def _listed(array: NDArray[Any]) -> str:
@@ -156,8 +194,8 @@ def _listed(array: NDArray[Any]) -> str:
     return ",".join(_dumps(flat[i : i + _VALUES_AT_ONCE].tolist())[1:-1] for i in starts)
 
 
-def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if binary data follows."""
+def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, list[bytes]]:
+    """The JSON, and the binary tensors that follow it."""
     entries, blobs = [], []
     for name, binary in zip(request.outputs, request.binary, strict=True):
         array = results[name]
@@ -175,4 +213,4 @@ def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, i
         f'{{{echo}"model_name":{_dumps(model)},"model_version":"1",'
         f'"outputs":[{",".join(entries)}]}}'
     ).encode()
-    return b"".join([text, *blobs]), len(text) if blobs else None
+    return text, blobs

@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ._batches import rows, signature
+from ._batches import layout
 from ._metrics import ModelMetrics
 from ._model import Model
 from ._refusal import Reason, Refusal
@@ -59,8 +59,9 @@ class Queue:
 
     async def infer(self, request: Request) -> Tensors | Exception:
         self.require_room()
-        job = _Job(request, rows(request.feeds), time.monotonic(), self._loop.create_future())
-        key = signature(request.feeds) if 0 < job.rows < self._largest else None
+        rows, others = layout(request.feeds)
+        job = _Job(request, rows, time.monotonic(), self._loop.create_future())
+        key = others if 0 < rows < self._largest else None
         with self._changed:
             group = self._groups.get(key) or self._groups.setdefault(key, _Group())
             group.jobs.append(job)

@@ -31,14 +31,16 @@ class Reason(enum.Enum):
 
 class Refusal(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
-        cut = len(message) > _LONGEST_MESSAGE
-        super().__init__(message[:_LONGEST_MESSAGE] + "..." * cut)
+        if len(message) > _LONGEST_MESSAGE:
+            message = message[: _LONGEST_MESSAGE - 3] + "..."
+        super().__init__(message)
         self.reason = reason
 
 
 def as_refusal(error: Exception) -> Refusal:
+    """Always a new one: an error that is raised where a variable holds it makes a cycle."""
     if isinstance(error, Refusal):
-        return error
+        return Refusal(error.reason, str(error))
     if isinstance(error, InputError):
         return Refusal(Reason.INVALID, str(error))
     if isinstance(error, MemoryError):

@@ -34,6 +34,10 @@ _BACKENDS = ("auto", "onnxruntime", "tensorrt", "python")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _PLUGINS = "libopgraft_trt.so"
 _MODEL_PY = 'from opgraft.serve import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
+_PYTHON_NOTE = (
+    "Triton's Python needs opgraft and this file's runtime. Keep the numpy that Triton came with: "
+    "one built for numpy 1 returns empty tensors with numpy 2"
+)
 _LOOPBACK = [f"--{port}-address=127.0.0.1" for port in ("http", "grpc", "metrics")]
 
 _log = logging.getLogger("opgraft")
@@ -225,7 +229,7 @@ def write_model(
         (folder / "1").mkdir(parents=True)
         if backend == "python":
             _for_python(source, "model.engine" if engine else "model.onnx", config, folder)
-            notes.append("Triton's Python needs opgraft installed, with the runtime for this file")
+            notes.append(_PYTHON_NOTE)
         elif model:
             _for_onnxruntime(source, model, config, folder, home)
         else:

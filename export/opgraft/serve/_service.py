@@ -13,7 +13,7 @@ from ._model import Model
 from ._queue import Queue
 from ._refusal import Reason, Refusal, as_refusal, brief
 from ._settings import Limits
-from ._tensors import DATATYPES, STRING, Request, Tensors, dimensions
+from ._tensors import DATATYPES, Request, Tensors, dimensions
 
 _T = TypeVar("_T")
 
@@ -28,10 +28,10 @@ def _tensor_metadata(infos: Sequence[TensorInfo]) -> list[dict[str, Any]]:
 
 def footprint(tensors: Tensors) -> int:
     """Roughly their bytes."""
-    return sum(
-        array.nbytes + (sum(map(len, array.flat)) if array.dtype == STRING else 0)
-        for array in tensors.values()
-    )
+    size = 0
+    for array in tensors.values():
+        size += array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
+    return size
 
 
 class Service:
@@ -128,12 +128,18 @@ class Call:
         service.metrics.requests(self._model, self._protocol).inc()
         if error is None:
             return
-        gone = isinstance(error, ConnectionError)
-        refusal = as_refusal(error) if isinstance(error, Exception) and not gone else None
-        reason = refusal.reason if refusal else self.gave_up
-        service.metrics.errors.labels(self._model, self._protocol, reason.name.lower()).inc()
-        if refusal and refusal is not error:
-            raise refusal from None
+        if isinstance(error, ConnectionError) or not isinstance(error, Exception):
+            self._count(self.gave_up)
+        else:
+            # A variable would tie the refusal, this frame and the request's body in a cycle.
+            raise self._counted(as_refusal(error)) from None
+
+    def _count(self, reason: Reason) -> None:
+        self._service.metrics.errors.labels(self._model, self._protocol, reason.name.lower()).inc()
+
+    def _counted(self, refusal: Refusal) -> Refusal:
+        self._count(refusal.reason)
+        return refusal
 
     def admit(self) -> None:
         if self._service.stopping.is_set():
@@ -165,9 +171,8 @@ class Call:
             self._held = size
 
     async def infer(self, queue: Queue, request: Request) -> Tensors:
-        self.hold(sum(array.nbytes for array in request.feeds.values()))
+        self.hold(sum([array.nbytes for array in request.feeds.values()]))
         outcome = await queue.infer(request)
         if isinstance(outcome, Exception):
-            # To raise the outcome itself would tie it, this frame and the arrays in a cycle.
-            raise Refusal(as_refusal(outcome).reason, str(outcome) or "out of memory")
+            raise as_refusal(outcome)
         return outcome

@@ -8,13 +8,13 @@ from typing import Any
 MIB = 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Limits:
     body_bytes: int = 64 * MIB  # of one request, before and after decompression
     elements: int = 2**25  # of one request's inputs together
     values: int = 2**21  # that one request lists one by one: each becomes a Python object
     queue: int = 256  # requests waiting for one model
-    pending_bytes: int = 1024 * MIB  # of all unfinished requests together
+    pending_bytes: int = 512 * MIB  # of all unfinished requests together
     client_seconds: float = 60  # to send a request, to read its answer, or to stay idle
 
 

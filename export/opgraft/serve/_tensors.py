@@ -27,6 +27,9 @@ DATATYPES: dict[np.dtype[Any], str] = {
     STRING: "BYTES",
 }
 
+# numpy gives up the GIL for each copy, and to win it back takes longer than a copy this small.
+QUICK_COPY_BYTES = 2**17
+
 _MOST_AXES = 32  # numpy's
 _LENGTH = struct.Struct("<I")  # before each element of BYTES
 _ABSENT_EXTENSIONS = {"shared_memory_region": "shared memory", "classification": "classification"}
@@ -136,17 +139,18 @@ def _split_strings(name: str, count: int, raw: bytes | memoryview) -> NDArray[An
 
 def from_bytes(info: TensorInfo, shape: Sequence[int], raw: bytes | memoryview) -> NDArray[Any]:
     count = math.prod(shape)
-    if info.dtype == STRING:
+    if info.dtype.hasobject:
         return _split_strings(info.name, count, raw).reshape(shape)
     if len(raw) != count * info.dtype.itemsize:
         raise InputError(
             f"expected {count * info.dtype.itemsize} bytes for {info.name}, which is "
             f"{DATATYPES[info.dtype]} {spell(shape)}, got {len(raw)}"
         )
-    if info.dtype == bool:  # kernels assume 0 or 1
+    if info.dtype.kind == "b":  # kernels assume 0 or 1
         return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
-    array = np.frombuffer(raw, info.dtype).reshape(shape)
-    return array if array.flags.aligned else array.copy()
+    if len(raw) <= QUICK_COPY_BYTES:
+        return np.ndarray(shape, info.dtype, bytes(raw))  # which is aligned
+    return np.require(np.ndarray(shape, info.dtype, raw), requirements="A")
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._errors import InputError
 from ..runtime import load
-from ._batches import rows, run_each, signature
+from ._batches import layout, run_each
 from ._tensors import STRING, Request, Tensors, text_array
 
 
@@ -66,8 +66,8 @@ class TritonPythonModel:
             except InputError as error:
                 outcomes[index] = error
                 continue
-            joins = self._batched and rows(request.feeds)
-            groups[signature(request.feeds) if joins else index][index] = request
+            rows, others = layout(request.feeds)
+            groups[others if self._batched and rows else index][index] = request
         for group in groups.values():
             outcomes.update(zip(group, run_each(self._run, list(group.values())), strict=True))
         return [self._respond(outcomes[index]) for index in range(len(requests))]
