@@ -1,0 +1,1 @@
+"""The server under load, and against Triton. Start it with `make bench-serving`."""
