@@ -1,0 +1,37 @@
+"""An engine behind the server."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import opgraft
+
+from ..support import backends
+from . import models
+from .support import INVALID, assert_same, floats, infer, refused
+
+PROFILE = {"x": [(1, 1), (2, 4), (3, 8)]}
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def engine_server(request, start, tmp_path):
+    if request.param == "real":
+        backends.need_gpu()
+        backend, module = "auto", "opgraft"
+    else:
+        request.getfixturevalue("driver")
+        backend, module = "tensorrt", "tests.serve.faked"
+    path = tmp_path / "double.engine"
+    opgraft.build_engine(models.write(tmp_path, "double"), path, shapes=PROFILE, backend=backend)
+    return start(path, "--max-batch=8", program=[sys.executable, "-m", module])
+
+
+def test_an_engine_is_served_within_its_profile(engine_server):
+    assert "batches of up to 3, as the engine's profile stops at 3" in engine_server.log()
+    x = floats(3, 8)
+    for protocol in ("http", "grpc"):
+        for shape in [(4, 8), (1, 9)]:
+            with refused(INVALID, r"outside the engine's profile of \[1, 1\] to \[3, 8\]"):
+                infer(engine_server, protocol, "double", x=np.ones(shape, np.float32))
+        assert_same(infer(engine_server, protocol, "double", x=x), 2 * x)
