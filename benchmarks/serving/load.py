@@ -23,7 +23,7 @@ from .servers import PATIENCE, Server, opgraft_serve
 CLIENTS = 32
 MARKS = 10  # memory is read after each tenth of the requests
 WARM_MARKS = 2
-FLAT_BYTES = 2 * 2**20  # a leak of 27 bytes a request passes this, in 100,000 requests
+FLAT_BYTES = 2 * 2**20  # a leak of 27 bytes a request exceeds this, in 100,000 requests
 _MIB = 2**20
 _TABLE = np.arange(1, 17, dtype=np.float32)
 

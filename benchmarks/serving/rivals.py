@@ -19,7 +19,7 @@ import opgraft
 from .clients import Grpc, Http, Tensor
 from .servers import PATIENCE, Server, opgraft_serve, opgraft_triton, tritonserver
 
-_ROUNDS = 5
+_ROUNDS = 9
 _TOLERANCE = 1e-4
 _PROTOCOLS: Mapping[str, type[Http | Grpc]] = {"HTTP": Http, "gRPC": Grpc}
 
@@ -53,7 +53,7 @@ def small(folder: Path) -> Workload:
     opgraft.to_onnx(_Small().eval(), (clips,), path, dynamic_shapes={"x": {0: "batch"}})
     settings = [f"--threads=1 --max-batch={rows}" for rows in (1, 16, 32)]
     doubled = [f"{flags} --instances=2" for flags in settings]
-    return Workload("Small model", path, clips[:, None].numpy(), 32, 4000, settings, doubled, 1.5)
+    return Workload("Small model", path, clips[:, None].numpy(), 32, 2000, settings, doubled, 1.5)
 
 
 def demo(folder: Path) -> Workload:
@@ -63,7 +63,7 @@ def demo(folder: Path) -> Workload:
     opgraft.to_onnx(model, (clips,), path, dynamic_shapes={"clips": {0: "batch"}})
     settings = ["--threads=2", "--threads=2 --max-batch=2"]
     doubled = ["--threads=1 --instances=2"]
-    return Workload("Demo model", path, clips[:, None].numpy(), 4, 24, settings, doubled)
+    return Workload("Demo model", path, clips[:, None].numpy(), 4, 12, settings, doubled)
 
 
 @dataclass

@@ -14,6 +14,7 @@ import time
 
 import grpc
 import numpy as np
+import pytest
 
 from benchmarks.serving.servers import HOST, PATIENCE
 
@@ -40,6 +41,7 @@ MIB = 2**20
 X = floats(1, 2)
 SMALL = json.dumps(tensor([1])).encode()
 BARE = "Inference-Header-Content-Length"
+WITHOUT_GC = [sys.executable, "-c", "import gc, opgraft._cli as c; gc.disable(); c.main()"]
 
 
 def cap_memory(server, spare):
@@ -110,8 +112,7 @@ def test_the_element_limit_is_exact(start, protocol):
 
 
 def test_large_bad_requests_need_no_garbage_collector(start, protocol):
-    code = "import gc; from opgraft._cli import main; gc.disable(); main()"
-    server = start("lookup", "--device=cpu", program=[sys.executable, "-c", code])
+    server = start("lookup", "--device=cpu", program=WITHOUT_GC)
     for attempt in range(40):
         if attempt == 10:
             before = server.memory()
@@ -119,6 +120,32 @@ def test_large_bad_requests_need_no_garbage_collector(start, protocol):
             with refused(("400", "StatusCode.INVALID_ARGUMENT"), "idx=4|INT64"):
                 infer(server, protocol, "lookup", x=x)
     assert server.memory() - before < 120 * MIB  # of 480 sent
+
+
+@pytest.mark.parametrize("fault", ["too large", "disconnected", "disconnected in the queue"])
+def test_abandoned_bodies_need_no_garbage_collector(start, fault):
+    flags = "--max-body-mib=9", "--max-batch=8", "--max-wait-ms=60000", "--device=cpu"
+    server = start("double", *flags, program=WITHOUT_GC)
+    shape, raw = [1, 2 * MIB], bytes(8 * MIB)
+    header = json.dumps(tensor(None, shape, parameters={"binary_data_size": len(raw)})).encode()
+    for attempt in range(25):
+        if attempt == 5:
+            before = server.memory()
+        if fault == "too large":
+            assert post(server, "double", iter([raw, raw]))[0] == 413
+        elif fault == "disconnected":
+            with begin(server, "double", raw, length=len(raw) + 1):
+                until(lambda: server.metric("opgraft_pending_bytes") == len(raw))
+        else:
+            with (
+                begin(server, "double", header + raw, f"{BARE}: {len(header)}"),
+                channel(server) as opened,
+            ):
+                pending = opened.unary_unary(INFER).future(message("double", shape, raw))
+                until(lambda: server.metric("opgraft_queue_length") == 2)
+                pending.cancel()
+        until(lambda: server.metric("opgraft_pending_requests") == 0)
+    assert server.memory() - before < 100 * MIB  # of 160 or more
 
 
 def test_a_flood_of_large_requests_is_shed(start, gate, pool, protocol):

@@ -14,9 +14,12 @@ Run = Callable[[Request], Tensors]
 
 def layout(feeds: Tensors) -> tuple[int, Hashable]:
     """The rows, or 0 unless the inputs agree on them; and what requests in a batch must share."""
-    shapes = [feeds[name].shape or (0,) for name in sorted(feeds)]
-    sizes = {shape[0] for shape in shapes}
-    return sizes.pop() if len(sizes) == 1 else 0, tuple([shape[1:] for shape in shapes])
+    rows, others = None, []
+    for name in sorted(feeds):
+        shape = feeds[name].shape or (0,)
+        rows = shape[0] if rows in (None, shape[0]) else 0
+        others.append(shape[1:])
+    return rows or 0, tuple(others)
 
 
 def _join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """KServe v2 over HTTP, with Triton's extensions for binary tensors and model configuration."""
 
 import asyncio
+import functools
 import logging
 import re
 from typing import Any
@@ -49,6 +50,13 @@ def _config_json(config: Any) -> dict[str, Any]:
     return plain
 
 
+@functools.lru_cache(256)
+def _route(path: str) -> tuple[str, str, str]:
+    """The model, its version and the action, each where the path has one."""
+    name, version, action = found.groups("") if (found := _MODEL.fullmatch(path)) else ("", "", "")
+    return unquote(name), version, action
+
+
 def _json_length(request: web.BaseRequest) -> int | None:
     text = request.headers.get(_json.JSON_LENGTH)
     if text is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
@@ -86,21 +94,23 @@ class _Sent(web.StreamResponse):
         pass
 
 
+_SENT = {keep_alive: _Sent(keep_alive) for keep_alive in (False, True)}
+
+
 class _Handler:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
-        found = _MODEL.fullmatch(path)
-        name, version, action = found.groups("") if found else ("", "", "")
+        name, version, action = _route(path)
         posted = action == "infer" or path == "/v2/repository/index"
         try:
             if posted and request.method != "POST":
                 return _error(405, f"expected POST, got {request.method}", Allow="POST")
             if action == "infer":
-                return await self._infer(request, unquote(name), version)
-            answer = self._about_model(unquote(name), version, action) if found else self._get(path)
+                return await self._infer(request, name, version)
+            answer = self._about_model(name, version, action) if name else self._get(path)
             if not posted and request.method not in ("GET", "HEAD"):
                 return _error(405, f"expected GET, got {request.method}", Allow="GET, HEAD")
             return answer
@@ -110,7 +120,7 @@ class _Handler:
                 answer.force_close()
             return answer
         except ConnectionError:  # there is nobody to answer
-            return _Sent(keep_alive=False)
+            return _SENT[False]
 
     def _get(self, path: str) -> web.Response:
         service = self._service
@@ -150,10 +160,14 @@ class _Handler:
     async def _gather(self, request: web.BaseRequest, call: Call) -> bytearray:
         """Bytes count as they come, so to announce a large body reserves nothing."""
         body = bytearray()
-        while chunk := await request.content.readany():
-            self._check_size(len(body) + len(chunk))
-            call.hold(len(body) + len(chunk))
-            body += chunk
+        try:
+            while chunk := await request.content.readany():
+                self._check_size(len(body) + len(chunk))
+                call.hold(len(body) + len(chunk))
+                body += chunk
+        except BaseException:
+            body.clear()  # the traceback would keep it until the next garbage collection
+            raise
         return body
 
     async def _body(self, request: web.BaseRequest, call: Call) -> bytes | bytearray:
@@ -163,15 +177,14 @@ class _Handler:
                 Reason.UNSUPPORTED,
                 f"expected the Content-Encoding gzip or deflate, got {brief(encoding)}",
             )
-        announced = request.content_length or 0
-        self._check_size(announced)
-        call.require_room(announced)
         body: bytes | bytearray
         if request.content.is_eof():  # a small body comes with its headers, and needs no timer
             body = request.content.read_nowait()
             self._check_size(len(body))
             call.hold(len(body))
         else:
+            self._check_size(announced := request.content_length or 0)
+            call.require_room(announced)
             expects = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
             if expects and request.version == HttpVersion11 and request.transport:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -224,7 +237,7 @@ class _Handler:
                 await request.writer.write_eof(wire)
             else:
                 await self._send(request, call, wire)
-        return _Sent(keep_alive)
+        return _SENT[keep_alive]
 
 
 def http_server(service: Service) -> web.ServerRunner:

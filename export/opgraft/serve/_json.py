@@ -32,6 +32,7 @@ _LEADING_ID = re.compile(rb'{"id": ?"([-\w.:]*)", ?(?=")')
 _Input = tuple[TensorInfo, list[int], NDArray[Any] | int]  # its values, or its binary size
 
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
+_quoted = json.encoder.encode_basestring_ascii
 
 
 @dataclass
@@ -194,6 +195,11 @@ def _listed(array: NDArray[Any]) -> str:
     return ",".join(_dumps(flat[i : i + _VALUES_AT_ONCE].tolist())[1:-1] for i in starts)
 
 
+@functools.lru_cache(_REMEMBERED_PLANS)
+def _heading(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    return _dumps({"name": name, "datatype": DATATYPES[dtype], "shape": shape})[1:-1]
+
+
 def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, list[bytes]]:
     """The JSON, and the binary tensors that follow it."""
     entries, blobs = [], []
@@ -204,13 +210,7 @@ def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, l
             data = f'"parameters":{{"binary_data_size":{len(blobs[-1])}}}'
         else:
             data = f'"data":[{_listed(array)}]'
-        entries.append(
-            f'{{"name":{_dumps(name)},"datatype":"{DATATYPES[array.dtype]}",'
-            f'"shape":[{",".join(map(str, array.shape))}],{data}}}'
-        )
-    echo = f'"id":{_dumps(request.id)},' if request.id else ""
-    text = (
-        f'{{{echo}"model_name":{_dumps(model)},"model_version":"1",'
-        f'"outputs":[{",".join(entries)}]}}'
-    ).encode()
-    return text, blobs
+        entries.append(f"{{{_heading(name, array.dtype, array.shape)},{data}}}")
+    echo = f'"id":{_quoted(request.id)},' if request.id else ""
+    about = f'"model_name":{_quoted(model)},"model_version":"1"'
+    return f'{{{echo}{about},"outputs":[{",".join(entries)}]}}'.encode(), blobs

@@ -43,7 +43,8 @@ class Queue:
         self._largest, self._wait = model.batching.rows, model.batching.wait_seconds
         self._groups: dict[Hashable, _Group] = {}  # under None, those that run alone
         self._length, self._closed = 0, False
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._work, name=f"model {model.name}", daemon=True)
         self._thread.start()
@@ -62,7 +63,7 @@ class Queue:
         rows, others = layout(request.feeds)
         job = _Job(request, rows, time.monotonic(), self._loop.create_future())
         key = others if 0 < rows < self._largest else None
-        with self._changed:
+        with self._lock:
             group = self._groups.get(key) or self._groups.setdefault(key, _Group())
             group.jobs.append(job)
             group.rows += job.rows
@@ -72,19 +73,19 @@ class Queue:
         try:
             return await job.outcome
         except asyncio.CancelledError:  # its client has gone
-            with self._changed:
+            with self._lock:
                 if job in group.jobs:
                     self._remove(key, job)
             raise
 
     def hurry(self) -> None:
         """Stops waiting for batches to fill."""
-        with self._changed:
+        with self._lock:
             self._wait = 0
             self._changed.notify()
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify()
         self._thread.join()
@@ -104,7 +105,7 @@ class Queue:
 
     def _take(self) -> list[_Job]:
         """Waits for the batch that is due first. It is empty once the queue is closed."""
-        with self._changed:
+        with self._lock:
             while not self._closed:
                 if not self._groups:
                     self._changed.wait()

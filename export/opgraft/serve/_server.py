@@ -22,6 +22,7 @@ from ._settings import Limits, Source
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _BACKLOG = 1024
+_YOUNG_OBJECTS = 10_000  # at Python's 700, the requests in flight alone set off collections
 _POLL_SECONDS = 0.01
 _FOR_EVER = 1e6  # seconds
 
@@ -118,6 +119,7 @@ async def _serve(
                 served.append(Served(model.name, runner.backend, runner.device, rows, model.note))
         if not service.stopping.is_set():
             gc.freeze()  # a full collection would otherwise stall requests to walk every module
+            gc.set_threshold(_YOUNG_OBJECTS)
             loopback = ipaddress.ip_address(host).is_loopback
             announce(Ready(_address(host, http_port), _address(host, grpc_port), loopback, served))
         await service.stopping.wait()

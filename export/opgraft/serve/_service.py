@@ -171,7 +171,7 @@ class Call:
             self._held = size
 
     async def infer(self, queue: Queue, request: Request) -> Tensors:
-        self.hold(sum([array.nbytes for array in request.feeds.values()]))
+        self.hold(footprint(request.feeds))
         outcome = await queue.infer(request)
         if isinstance(outcome, Exception):
             raise as_refusal(outcome)

@@ -154,7 +154,7 @@ def from_bytes(info: TensorInfo, shape: Sequence[int], raw: bytes | memoryview) 
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:
-    if array.dtype != STRING:
+    if not array.dtype.hasobject:
         return array.tobytes()
     return b"".join(_LENGTH.pack(len(item)) + item for item in map(str.encode, array.flat))
 
