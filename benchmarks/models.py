@@ -1,4 +1,4 @@
-"""Unmodified models: exported, verified at two shapes, built, and timed beside their stock exports.
+"""Unmodified models: exported, verified, built, and timed beside their stock exports.
 
 Each export runs in a process of its own, so that its time and peak memory can be read.
 """
@@ -27,7 +27,7 @@ from .cpu import THREADS
 from .timing import Row, Target, on_cpu, require_close, resident_peak
 
 STOCK = "the stock export"
-TARGETS = {"guided_anchoring": 1.5}
+TARGETS = {"guided_anchoring": 1.5, "deformable_encoder": 1.5}
 
 
 def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
@@ -35,14 +35,15 @@ def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
     torch.manual_seed(0)
     entry = getattr(zoo, name)(False)
     model, path, result = entry.model.eval(), folder / f"{how}.onnx", {"weights": entry.weights}
-    options = {"dynamic_shapes": ({0: "batch"},), "input_names": ["x"]}
+    options = entry.options
     np.save(folder / "x.npy", entry.example[0].numpy())
     start = time.perf_counter()
     if how == "stock":
         torch.onnx.export(model, entry.example, path, external_data=False, verbose=False, **options)
     else:
         report = opgraft.to_onnx(model, entry.example, path, **options)
-        assert len({tuple(check.shapes["x"]) for check in report.checks}) == 2
+        result["shapes"] = len({tuple(check.shapes["x"]) for check in report.checks})
+        assert result["shapes"] == 1 + entry.any_batch
         result["rewrites"] = Counter(finding.rule for finding in report.rewrites)
         result["left"] = len(report.near_misses)
         result["error"] = max(check.error for check in report.checks)
@@ -61,7 +62,9 @@ def _model(name: str) -> Iterator[Row]:
                 raise RuntimeError(done.stderr[-3000:])
             results[how] = json.loads(done.stdout.splitlines()[-1])
         x = np.load(folder / "x.npy")[:1]
-        shapes = {"x": [x.shape, x.shape, (4, *x.shape[1:])]}
+        shapes = {
+            "x": [x.shape, x.shape, (4 if results["ours"]["shapes"] > 1 else 1, *x.shape[1:])]
+        }
         engine = opgraft.build_engine(
             folder / "ours.onnx", folder / "m.engine", shapes=shapes, backend="tensorrt_rtx"
         )
@@ -76,7 +79,7 @@ def _model(name: str) -> Iterator[Row]:
     ours, stock = results["ours"], results["stock"]
     notes = [
         f"weights: {ours['weights']}; rewrites: {ours['rewrites']}; near misses: {ours['left']}",
-        f"error {ours['error']:.1e} at two shapes; RTX engine of {engine.size / 1e6:.0f} MB",
+        f"error {ours['error']:.1e} at {ours['shapes']} shapes; RTX engine {engine.size / 1e6:.0f} MB",
         *(
             f"export with its check: {ours[unit]:.0f} {unit}, "
             f"{ours[unit] / stock[unit]:.2f} x stock (target <= 2)"

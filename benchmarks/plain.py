@@ -33,6 +33,26 @@ def masked_conv2d(input: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> 
     return torch.where(mask[:, None], dense, 0)
 
 
+def pyramid(height: int, width: int) -> list[tuple[int, int]]:
+    return [(-(-height // 2**level), -(-width // 2**level)) for level in range(4)]
+
+
+def ms_deform_attn(
+    value: Tensor, levels: list[tuple[int, int]], locations: Tensor, weights: Tensor
+) -> Tensor:
+    batch, _, heads, channels = value.shape
+    images = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in levels], 2)
+    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
+    samples = [
+        F.grid_sample(image.unflatten(2, size), grid, align_corners=False)
+        for image, size, grid in zip(images, levels, grids, strict=True)
+    ]
+    total = (torch.cat(samples, 3) * weights.transpose(1, 2).flatten(0, 1).flatten(2)[:, None]).sum(
+        3
+    )
+    return total.view(batch, heads * channels, -1).transpose(1, 2).contiguous()
+
+
 def make_mask(height: int, width: int, active: float, blobs: bool = False) -> Tensor:
     noise = torch.rand(1, 1, height, width)
     if blobs:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .plain import make_mask, tin_shift
+from .plain import make_mask, pyramid, tin_shift
 
 FRAMES = 8
 
@@ -17,6 +17,11 @@ class Entry:
     model: nn.Module
     example: tuple[Tensor, ...]
     weights: str
+    any_batch: bool = True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"dynamic_shapes": ({0: "batch"},) if self.any_batch else None, "input_names": ["x"]}
 
 
 def randomise(model: nn.Module) -> nn.Module:
@@ -71,6 +76,87 @@ def detr(small: bool) -> Entry:
     else:
         model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
     return Entry(_Detector(model), _images(2, small, (384, 512)), "pretrained")
+
+
+def _deformable(model: nn.Module) -> nn.Module:
+    """Fresh attention samples fixed places with equal weights, and a fresh head is constant."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and not layer.weight.any():
+            nn.init.normal_(
+                layer.weight, std=(2 if "offsets" in name else 1) / layer.in_features**0.5
+            )
+    return randomise(model)
+
+
+def _deformable_detr(small: bool) -> Any:
+    import transformers
+
+    shrunk = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 5}
+    shrunk |= {"encoder_layers": 1, "decoder_layers": 2}
+    stages = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4}
+    backbone = transformers.ResNetConfig(out_indices=[2, 3, 4], **(stages if small else {}))
+    config = transformers.DeformableDetrConfig(
+        backbone_config=backbone, **(shrunk if small else {})
+    )
+    return _deformable(transformers.DeformableDetrForObjectDetection(config))
+
+
+def deformable_detr(small: bool) -> Entry:
+    return Entry(_Detector(_deformable_detr(small)), _images(2, small, (384, 512)), "random")
+
+
+class _Encoder(nn.Module):
+    def __init__(self, encoder: nn.Module, levels: list[tuple[int, int]], channels: int) -> None:
+        super().__init__()
+        self.encoder, self.levels = encoder, levels
+        self.register_buffer("shapes", torch.tensor(levels))
+        self.register_buffer("positions", torch.randn(1, sum(h * w for h, w in levels), channels))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        sizes = self.shapes.prod(1)
+        return self.encoder(
+            inputs_embeds=tokens,
+            spatial_position_embeddings=self.positions,
+            spatial_shapes=self.shapes,
+            spatial_shapes_list=self.levels,
+            level_start_index=sizes.cumsum(0) - sizes,
+            valid_ratios=tokens.new_ones(tokens.shape[0], len(self.levels), 2),
+        ).last_hidden_state
+
+
+def deformable_encoder(small: bool) -> Entry:
+    detr = _deformable_detr(small)
+    model = _Encoder(
+        detr.model.encoder, pyramid(*((6, 9) if small else (50, 84))), detr.config.d_model
+    )
+    return Entry(model, (torch.randn(2, *model.positions.shape[1:]),), "random")
+
+
+def rt_detr(small: bool) -> Entry:
+    import transformers
+
+    config = transformers.RTDetrConfig()
+    if small:
+        backbone = transformers.RTDetrResNetConfig(
+            embedding_size=8, hidden_sizes=[8, 8, 16, 16], depths=[1] * 4, out_indices=[2, 3, 4]
+        )
+        sizes = dict.fromkeys(
+            ["d_model", "encoder_hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32
+        )
+        config = transformers.RTDetrConfig(
+            backbone_config=backbone,
+            encoder_in_channels=[8, 16, 16],
+            decoder_in_channels=[32] * 3,
+            decoder_layers=2,
+            num_queries=5,
+            **sizes,
+        )
+    model = transformers.RTDetrForObjectDetection(config)
+    for layer in model.modules():  # the config's own scale fades to nothing, and all queries tie
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, a=1)
+    # Its forward calls len() on a tensor, which fixes the batch size in any export.
+    return Entry(_Detector(_deformable(model)), _images(1, small, (480, 640)), "random", False)
 
 
 def densenet121(small: bool) -> Entry:
@@ -181,4 +267,14 @@ def guided_anchoring(small: bool) -> Entry:
     return Entry(head, (features,), "random")
 
 
-MODELS = [resnet50, detr, densenet121, tsm, resnet_tin, guided_anchoring]
+MODELS = [
+    resnet50,
+    detr,
+    densenet121,
+    tsm,
+    resnet_tin,
+    guided_anchoring,
+    deformable_detr,
+    deformable_encoder,
+    rt_detr,
+]

@@ -2,7 +2,7 @@
 get_filename_component(OPGRAFT_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 
 file(GLOB OPGRAFT_CORE_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_ROOT}/kernels/core/*.cpp"
-     "${OPGRAFT_ROOT}/kernels/ops/*/op.cpp")
+     "${OPGRAFT_ROOT}/kernels/common/*.cpp" "${OPGRAFT_ROOT}/kernels/ops/*/op.cpp")
 file(GLOB OPGRAFT_CPU_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_ROOT}/kernels/ops/*/cpu.cpp")
 file(GLOB OPGRAFT_CUDA_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_ROOT}/kernels/ops/*/*.cu")
 file(GLOB OPGRAFT_C_API_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_ROOT}/kernels/core/c_api/*.cpp")

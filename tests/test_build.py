@@ -20,6 +20,8 @@ VARIANTS = [
     find("batch_norm", "per_activation"),
     find("batch_norm_add", "channels_last"),
     find("masked_conv2d", "channels_last"),
+    find("deform_conv2d", "odd_channels_last"),
+    find("box_iou_rotated", "aligned"),
 ]
 
 

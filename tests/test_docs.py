@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from .support.native import ROOT
 
@@ -32,6 +33,20 @@ def test_the_demo(tmp_path):
     assert len(errors) >= 4
     assert max(errors) < 1e-4
     assert (tmp_path / "video.engine").stat().st_size > 1e7
+
+
+@pytest.mark.slow
+def test_the_detection_example(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "detect.py", "--folder", tmp_path]
+    output = subprocess.check_output(command, text=True)
+    assert "OpgraftNms" in output
+    found = re.findall(r"^([a-z ]+) [\d.]+ at \[(\d+), (\d+)", output, re.MULTILINE)
+    assert [name for name, *_ in found[:2]] == ["cup", "spoon"]
+    assert Image.open(tmp_path / "boxes.png").getpixel(tuple(map(int, found[0][1:]))) == (
+        0,
+        255,
+        255,
+    )
 
 
 def test_the_training_example(tmp_path):

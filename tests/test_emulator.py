@@ -38,6 +38,7 @@ def test_a_fault_is_reported(fault, report):
         backends.worker("emulator")("planted", fault, "forward")
 
 
+@pytest.mark.parametrize("op", ["masked_conv2d", "deform_conv2d"])
 @pytest.mark.parametrize("name", ["deep", "large_tiles"])
 @pytest.mark.parametrize(
     ("dtype", "tf32", "ampere", "tensor_cores"),
@@ -51,8 +52,8 @@ def test_a_fault_is_reported(fault, report):
         ("float32", False, True, False),
     ],
 )
-def test_masked_convolution_uses_tensor_cores_where_it_may(name, dtype, tf32, ampere, tensor_cores):
-    case = find("masked_conv2d", name)
+def test_convolutions_use_tensor_cores_where_they_may(op, name, dtype, tf32, ampere, tensor_cores):
+    case = find(op, name)
     signature = next(each for each in case.op.signatures if each[0] == dtype)
     inputs = case.inputs(signature)
     arguments = (case.op.name, backends.arrays_of(inputs), case.attr_values, True)

@@ -15,7 +15,7 @@ from opgraft.graph._bodies import tin_shift as tin_shift_body
 from opgraft.runtime._compare import difference
 
 from .support.case import assert_close
-from .support.models import DYNAMIC, Everything, clip
+from .support.models import DETECTION, DYNAMIC, Everything, clip
 
 
 class Shift(torch.nn.Module):
@@ -39,7 +39,9 @@ def test_every_operator_in_every_dtype(dtype, opset, tmp_path):
     report = opgraft.to_onnx(Everything().to(dtype), clip().to(dtype), path, dynamic_shapes=DYNAMIC)
     onnx.checker.check_model(path, full_check=True)
     assert report.opset == opset
-    assert report.nodes == dict.fromkeys(library().onnx_ops, 1)
+    assert report.nodes == {
+        kind: 1 for kind, op in library().onnx_ops.items() if op.name not in DETECTION
+    }
     assert {function.name for function in onnx.load(path).functions} == set(report.nodes)
     assert [check.kernels for check in report.checks] == ["none", "none", "all", "all"]
     first, second = (check.shapes["x"] for check in report.checks[:2])
@@ -47,6 +49,18 @@ def test_every_operator_in_every_dtype(dtype, opset, tmp_path):
     assert any("float32 copy" in note for note in report.notes) == (dtype == torch.bfloat16)
     assert list(path.parent.iterdir()) == [path]
     assert __file__.rpartition("/")[0].encode() not in path.read_bytes()
+
+
+def test_dimensions_with_one_name_are_one_size(tmp_path):
+    model, dynamic = torch.nn.Bilinear(2, 3, 4), {"input1": {0: "n"}, "input2": {0: "n"}}
+    opgraft.to_onnx(
+        model, (torch.ones(5, 2), torch.ones(5, 3)), tmp_path / "m.onnx", dynamic_shapes=dynamic
+    )
+    assert not model._forward_pre_hooks
+    with pytest.raises(opgraft.InputError, match="dimensions named n differ"):
+        opgraft.to_onnx(
+            model, (torch.ones(5, 2), torch.ones(6, 3)), tmp_path / "m.onnx", dynamic_shapes=dynamic
+        )
 
 
 def test_the_model_is_left_as_it_was(tmp_path):

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import torchvision
 
 import opgraft
 from opgraft import nn
 
-from .cases import tin_shift
+from .cases import box_iou_rotated, find, nms, tin_shift
 from .support.case import assert_close
 from .support.ranks import run_ranks
 
@@ -187,3 +188,84 @@ def test_mmcvs_modules_export_to_our_nodes(alone, tmp_path):
     assert report.nodes == {"OpgraftBatchNorm": 1, "OpgraftTinShift": 1, "OpgraftMaskedConv2d": 1}
     assert len(report.checks) == 4
     assert mmcv.ops.masked_conv.MaskedConv2dFunction.forward is forward
+
+
+@pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
+def test_deformable_convolution(name, device, tmp_path):
+    settings = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 3), "deform_groups": 2}
+    theirs, ours = (
+        getattr(package, name)(6, 9, (3, 2), groups=3, **settings).to(device)
+        for package in (mmcv.ops, nn)
+    )
+    theirs.conv_offset.reset_parameters()
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 6, 7, 9, device=device, requires_grad=True)
+    results = [
+        [y := m(x), *torch.autograd.grad(y.square().sum(), [x, *m.parameters()])]
+        for m in (theirs, ours)
+    ]
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want)
+    report = opgraft.to_onnx(theirs, x, tmp_path / "m.onnx", dynamic_shapes=({0: "n"},))
+    assert (report.nodes, len(report.checks)) == ({"OpgraftDeformConv2d": 1}, 4)
+
+
+def test_deformable_attention(device):
+    case = find("ms_deform_attn", "detr")
+    inputs = [
+        t.to(device) for t in case.inputs(["float32", "int64", "int64", "float32", "float32"])
+    ]
+    leaves = [t.requires_grad_() for t in inputs if t.is_floating_point()]
+    source = mmcv.ops.multi_scale_deform_attn
+    outputs = [
+        source.MultiScaleDeformableAttnFunction.apply(*inputs, 64),
+        source.multi_scale_deformable_attn_pytorch(*inputs[:2], *inputs[3:]),
+    ]
+    for got, want in zip(
+        *([y, *torch.autograd.grad(y.square().sum(), leaves)] for y in outputs), strict=True
+    ):
+        assert_close(got, want)
+
+
+def test_the_attention_module_exports_through_its_fallback(tmp_path):
+    module = mmcv.ops.MultiScaleDeformableAttention(8, 2, 2, 3, batch_first=True)
+    for layer in (module.sampling_offsets, module.attention_weights):
+        layer.reset_parameters()
+    named = {
+        "reference_points": torch.rand(2, 14, 2, 2),
+        "spatial_shapes": torch.tensor([[3, 4], [2, 1]]),
+        "level_start_index": torch.tensor([0, 12]),
+    }
+    query = torch.randn(2, 14, 8)
+    report = opgraft.to_onnx(module, query, tmp_path / "m.onnx", kwargs=named)
+    assert report.nodes == {"OpgraftMSDeformAttn": 1}
+    named["spatial_shapes"], named["level_start_index"] = (
+        torch.tensor([[2, 5], [2, 2]]),
+        torch.tensor([0, 10]),
+    )
+    runner = opgraft.load(report.path)
+    feeds = {info.name: (named | {"query": query})[info.name] for info in runner.inputs}
+    assert_close(runner.run(feeds)["output"], module.eval()(query, **named))
+
+
+def test_suppression_and_overlap(device):
+    boxes, scores = nms.upright(50, 20).float().to(device), torch.rand(50, device=device)
+    labels, turned = (
+        torch.randint(3, (50,), device=device),
+        box_iou_rotated.boxes(50).float().to(device),
+    )
+    wider = boxes + torch.tensor([0, 0, 1, 1], device=device)
+    assert torch.equal(
+        mmcv.ops.nms(boxes, scores, 0.375, offset=1)[1], torchvision.ops.nms(wider, scores, 0.375)
+    )
+    found = mmcv.ops.batched_nms(boxes, scores, labels, {"iou_threshold": 0.375})[1]
+    assert torch.equal(found, torchvision.ops.batched_nms(boxes, scores, labels, 0.375))
+    for name, arguments in [
+        ("nms_rotated", (turned, scores, 0.2)),
+        ("nms_rotated", (turned, scores, 0.2, labels, False)),
+        ("box_iou_rotated", (turned, turned[:7])),
+        ("box_iou_rotated", (turned, turned.flip(0), "iof", True, False)),
+    ]:
+        torch.testing.assert_close(
+            *(getattr(package, name)(*arguments) for package in (mmcv.ops, opgraft.ops))
+        )

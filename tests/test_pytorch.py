@@ -13,15 +13,21 @@ from opgraft.ops import _binding
 from .cases import CASES, OPERATORS, find
 from .support import backends
 from .support.case import assert_close
-from .support.models import Everything, clip
+from .support.models import DETECTION, Everything, clip
 
 SMALL = [find(name, "small") for name in OPERATORS]
-DIFFERENTIABLE = [case for case in SMALL if case.op.onnx_type]
+
+
+def differentiable(case):
+    return bool(case.op.onnx_type) and case.operator.differentiable
+
+
+DIFFERENTIABLE = list(filter(differentiable, SMALL))
 
 
 def leaves(case, dtype, device="cpu"):
     signature = [dtype if name == "float32" else name for name in case.op.signatures[0]]
-    wanted = bool(case.op.onnx_type)
+    wanted = differentiable(case)
     return [
         t if t is None else t.to(device).requires_grad_(wanted and t.is_floating_point())
         for t in case.inputs(signature)
@@ -46,7 +52,7 @@ def test_gradcheck(case):
 
 @pytest.mark.parametrize(
     "case",
-    [c for c in CASES if c.op.onnx_type and "finite" not in c.name and "nan" not in c.name],
+    [c for c in CASES if differentiable(c) and "finite" not in c.name and "nan" not in c.name],
     ids=str,
 )
 def test_gradients_are_the_references(case, device):
@@ -110,7 +116,7 @@ def test_export_keeps_shapes_dynamic(strict):
         for n in program.graph.nodes
         if getattr(n.target, "namespace", "") == "opgraft"
     }
-    assert called == {case.op.name for case in DIFFERENTIABLE}
+    assert called == {case.op.name for case in SMALL if case.op.onnx_type} - DETECTION
     other = clip(3, 12, 5)
     for got, want in zip(program.module()(other), model(other), strict=True):
         assert torch.equal(got, want)

@@ -38,6 +38,22 @@ REPORTS = {
         [values(1, 2, 3, shape=(1, 3, 1, 1)), torch.tensor([[1]], dtype=torch.int32)],
         [0, 1, 2],
     ),
+    "mmcv-1440-batch-of-33": (
+        ops.deform_conv2d,
+        [values(*[2] * 33), torch.zeros(33, 2, 1, 1), values(3)],
+        [6] * 33,
+    ),
+    "mmcv-2952-sliver": (
+        lambda a, b: (
+            torch.cat([ops.box_iou_rotated(a, b), ops.box_iou_rotated(b, a)]).sub(5e-7).abs()
+            <= 5e-7
+        ),
+        [
+            values(160, 140, 1e-6, 2000, 0.7, shape=(1, 5)),
+            values(150, 150, 300, 300, 0.1, shape=(1, 5)),
+        ],
+        [1, 1],
+    ),
     "miopen-1441-no-estimates": (
         lambda x: ops.batch_norm(x, None, None),
         [values(1, 2, 3, 6)],

@@ -16,7 +16,7 @@ namespace opgraft {
 
 OPGRAFT_PORTABLE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// An input with Role::kIndex or Role::kMask, whichever dtype it came in.
+// An input with Role::kIndex or Role::kMask, whichever dtype it came in. An absent one is zeros.
 class Integers {
  public:
   Integers(const Call& call, int input)
@@ -25,7 +25,7 @@ class Integers {
   OPGRAFT_PORTABLE int64_t operator[](int64_t i) const {
     if (size_ == 4) return static_cast<const int32_t*>(data_)[i];
     if (size_ == 8) return static_cast<const int64_t*>(data_)[i];
-    return static_cast<const uint8_t*>(data_)[i];
+    return size_ ? static_cast<const uint8_t*>(data_)[i] : 0;
   }
 
  private:

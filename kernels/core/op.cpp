@@ -16,6 +16,7 @@ std::vector<DType> choices(Role role, DType data) {
       [[fallthrough]];
     case Role::kWide: return {wide(data)};
     case Role::kIndex: return {DType::kI32, DType::kI64};
+    case Role::kLong: return {DType::kI64};
     default: return {DType::kI32, DType::kBool};
   }
 }

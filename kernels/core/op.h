@@ -25,6 +25,7 @@ enum class Role {
   kReal,   // the wide type or the data's own: parameters and coordinates
   kWide,   // float32, or float64 beside float64 data
   kIndex,  // int32 or int64
+  kLong,   // int64: indices and counts that an operator gives
   kMask,   // int32; bool in PyTorch (TensorRT plugins take no bool)
 };
 

@@ -12,7 +12,14 @@
   X(batch_norm_backward_data)    \
   X(masked_conv2d)               \
   X(masked_im2col)               \
-  X(masked_col2im)
+  X(masked_col2im)               \
+  X(ms_deform_attn)              \
+  X(ms_deform_attn_backward)     \
+  X(deform_conv2d)               \
+  X(deform_conv2d_backward)      \
+  X(nms_padded)                  \
+  X(nms_rotated_padded)          \
+  X(box_iou_rotated)
 
 namespace opgraft {
 

@@ -16,24 +16,25 @@ EXPECTED = {
     "tsm": {"norm": 14, "temporal shift": 4},
     "resnet_tin": {"norm": 14, "interlace": 4},
     "guided_anchoring": {"masked convolution": 2},
+    "deformable_detr": {"norm": 16, "deformable attention": 3},
+    "deformable_encoder": {"deformable attention": 1},
+    "rt_detr": {"norm": 60, "deformable attention": 2},
 }
 
 
 @pytest.mark.parametrize("make", zoo.MODELS, ids=lambda make: make.__name__)
 def test_export_check_and_build(make, tmp_path):
     entry, path = make(True), tmp_path / "m.onnx"
-    report = opgraft.to_onnx(
-        entry.model, entry.example, path, dynamic_shapes=({0: "n"},), input_names=["x"]
-    )
+    report = opgraft.to_onnx(entry.model, entry.example, path, **entry.options)
     assert Counter(finding.rule for finding in report.rewrites) == EXPECTED[make.__name__]
-    assert len({check.shapes["x"] for check in report.checks}) == 2
+    assert len({check.shapes["x"] for check in report.checks}) == 1 + entry.any_batch
     modules = dict(entry.model.named_modules())
     assert all(
         finding.module in modules and str(finding) in str(report)
         for finding in report.rewrites + report.near_misses
     )
     frozen = {name for name, module in modules.items() if "Frozen" in type(module).__name__}
-    assert bool(frozen) == (make is zoo.detr)
+    assert bool(frozen) == ("detr" in make.__name__)
     assert not frozen & {
         tensor.module for tensor in opgraft.runtime._taps.computed(onnx.load(path))
     }

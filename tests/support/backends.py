@@ -78,15 +78,16 @@ def cpu(case, inputs, kind):
     return list(map(to_torch, outputs))
 
 
-def _emulated_results(outputs, counts):
-    assert (counts["launches"] > 0) == any(output.size for output in outputs)
+def _emulated_results(inputs, outputs, counts):
+    if all(tensor is None or tensor.numel() for tensor in inputs):
+        assert (counts["launches"] > 0) == any(output.size for output in outputs)
     assert counts["default_stream_calls"] == 0
     return list(map(to_torch, outputs))
 
 
 def emulator(case, inputs, **settings):
     arguments = (case.op.name, arrays_of(inputs), case.attr_values, True)
-    return _emulated_results(*worker("emulator")("launch", *arguments, **settings))
+    return _emulated_results(inputs, *worker("emulator")("launch", *arguments, **settings))
 
 
 def plugin_fields(case):
@@ -110,7 +111,8 @@ def plugin(case, inputs, driver="driver", dynamic=True, fields=None):
         [extent + 3 * (dynamic and axis in axes) for axis, extent in enumerate(array.shape)]
         for array, axes in zip(arrays, case.dynamic_axes(), strict=True)
     ]
-    outputs = [np.empty(0, arrays[0].dtype)]  # for a bad case, which never gets that far
+    # For a bad case, which never gets that far.
+    outputs = [np.empty(0, name) for name in case.op.signatures[0][len(arrays) :]]
     if not case.message:
         outputs = [to_numpy(output) for output in pytorch(case, inputs)]
     arguments = (
@@ -124,7 +126,9 @@ def plugin(case, inputs, driver="driver", dynamic=True, fields=None):
         return list(
             map(to_torch, worker("baseline")("drive", path, plugin_library(), *arguments)[0])
         )
-    return _emulated_results(*worker("emulator")("drive", path, native.emulated(), *arguments))
+    return _emulated_results(
+        inputs, *worker("emulator")("drive", path, native.emulated(), *arguments)
+    )
 
 
 def model_of(case, inputs, dynamic=True):

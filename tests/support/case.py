@@ -45,6 +45,19 @@ def assert_close(got, want, tolerance=None):
     assert error <= tolerance * size, f"relative error {error / size:.2e} is past {tolerance}"
 
 
+def gradients_of(function):
+    """From its inputs and its output's gradient to the gradients of its floating inputs."""
+
+    def reference(*inputs):
+        leaves = [t.detach().requires_grad_(t.is_floating_point()) for t in inputs[:-1]]
+        wanted, output = [t for t in leaves if t.requires_grad], function(*leaves)
+        if not output.requires_grad:
+            return tuple(map(torch.zeros_like, wanted))
+        return torch.autograd.grad(output, wanted, inputs[-1], materialize_grads=True)
+
+    return reference
+
+
 @dataclass
 class Operator:
     name: str
@@ -52,6 +65,7 @@ class Operator:
     axes: Callable  # from the attributes to a string for each input: a letter for each dynamic axis
     defaults: dict = field(default_factory=dict)
     exact: bool = False
+    differentiable: bool = True  # if it is an ONNX node
     cases: list = field(default_factory=list)
     bad_cases: list = field(default_factory=list)
 
@@ -75,6 +89,7 @@ class Case:
     attrs: dict
     kernels_only: bool = False
     message: str = ""
+    _results: dict = field(default_factory=dict)
 
     def __str__(self):
         return f"{self.operator.name}-{self.name}"
@@ -128,5 +143,8 @@ class Case:
     def check(self, inputs, outputs, signature, tolerance=None):
         dtypes = [str(output.dtype).removeprefix("torch.") for output in outputs]
         assert dtypes == list(signature[len(inputs) :])
-        for got, want in zip(outputs, self.expected(inputs), strict=True):
+        key = tuple(t if t is None else zlib.crc32(to_numpy(t.double()).tobytes()) for t in inputs)
+        if key not in self._results:  # a reference takes longer than most back ends
+            self._results[key] = self.expected(inputs)
+        for got, want in zip(outputs, self._results[key], strict=True):
             assert_close(got, want, 0 if self.operator.exact else tolerance)

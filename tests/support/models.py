@@ -5,6 +5,13 @@ import torch
 from opgraft import nn, ops
 
 DYNAMIC = ({0: "batch", 3: "height", 4: "width"},)
+DETECTION = {
+    "ms_deform_attn",
+    "deform_conv2d",
+    "nms_padded",
+    "nms_rotated_padded",
+    "box_iou_rotated",
+}
 PROFILE = {"x": [(1, 4, 3, 4, 4), (2, 4, 3, 9, 7), (3, 4, 3, 16, 16)]}
 
 
@@ -13,7 +20,7 @@ def clip(batch=2, height=9, width=7):
 
 
 class Everything(torch.nn.Module):
-    """Calls every operator, with nothing left at zero or one."""
+    """Calls every operator but those of DETECTION, with nothing left at zero or one."""
 
     def __init__(self):
         super().__init__()
@@ -39,6 +46,41 @@ class Everything(torch.nn.Module):
         rows, cols = self.positions
         columns = ops.masked_im2col(z[:1], rows, cols, (3, 1), padding=(1, 0))
         return self.head(z, frames[:, 0] > 0), ops.masked_col2im(columns, rows, cols, (h, w))
+
+
+def scene():
+    return torch.randn(2, 8, 6, 5)
+
+
+class Detector(torch.nn.Module):
+    """Calls every operator of DETECTION. `trimmed` adds results whose size depends on data."""
+
+    def __init__(self, trimmed=False):
+        super().__init__()
+        self.trimmed = trimmed
+        self.conv = nn.ModulatedDeformConv2dPack(8, 8, 3, padding=1, deform_groups=2)
+        self.conv.conv_offset.reset_parameters()
+        self.aim = torch.nn.Linear(8, 18)
+
+    def forward(self, x):
+        n, _, h, w = x.shape
+        tokens = self.conv(x).flatten(2).mT
+        levels = torch.stack([x.new_full((1,), size, dtype=torch.int64) for size in (h, w)], 1)
+        aims = self.aim(tokens).view(n, h * w, 2, 1, 3, 3).sigmoid()
+        value = tokens.unflatten(2, (2, 4))
+        features = ops.ms_deform_attn(value, levels, levels[:, 0] * 0, aims[..., :2], aims[..., 2])
+
+        # Boxes come from the input, so that rounding in the layers moves no index.
+        cells = x.flatten(2).mT
+        turned, scores = cells[..., :5].abs(), cells[..., 5]
+        upright = torch.cat([-turned[..., :2], turned[..., 2:4]], 2)
+        results = [
+            features,
+            *ops.nms_padded(upright, scores, 0.3, 7, labels=cells[..., 6] > 0),
+            *ops.nms_padded(turned[0], scores[0], 0.1, -1, score_threshold=0),
+            ops.box_iou_rotated(turned[0], turned[0, :3], clockwise=False),
+        ]
+        return results + ([ops.nms(upright[0], scores[0], 0.3)] if self.trimmed else [])
 
 
 def amplifier(gain, last=None):

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from .._errors import InputError, summary
 from ..compat.mmcv._capture import capturable as mmcv_capturable
+from ._named_sizes import tied_by_name
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,12 @@ def capture(
         return Captured(model, model.module(), args, kwargs)
     try:
         dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-        with torch.no_grad(), sizes_of_one_stay_dynamic(), mmcv_capturable():
+        with (
+            torch.no_grad(),
+            sizes_of_one_stay_dynamic(),
+            mmcv_capturable(),
+            tied_by_name(model, dynamic_shapes),
+        ):
             program = torch.export.export(model, args, kwargs, dynamic_shapes=dims)
     except Exception as error:  # the user's forward ran, and may raise anything
         raise InputError(

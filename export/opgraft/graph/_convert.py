@@ -15,9 +15,11 @@ from .._files import PathLike, publish, require_distinct, require_file, staging
 from .._native import DOMAIN, DOMAIN_VERSION, library
 from ..runtime._model import graphs, our_functions, our_nodes, read_model, tensors
 from . import _bodies
-from ._foreign import CONVERTERS, DOMAINS, Replacement
+from ._foreign import CONVERTERS, DOMAINS
+from ._replacement import Replacement
 
 _RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft", DOMAIN)  # a stock runtime has these, or a body
+_OLD_DOMAIN = "mmcv"
 _LEAST_OPSET = 9
 _CHUNK_BYTES = 1 << 24
 
@@ -59,36 +61,31 @@ def _refuse_unknown_nodes(model: onnx.ModelProto, source: Path) -> None:
         )
 
 
-def _replace_nodes(model: onnx.ModelProto) -> Counter[str]:
-    every = list(graphs(model.graph))
-    types = {t.name: t.data_type for graph in every for t in graph.initializer}
-    types |= {
-        v.name: v.type.tensor_type.elem_type for g in every for v in [*g.input, *g.value_info]
-    }
-    converted: Counter[str] = Counter()
-    for graph in reversed(every):
+def _replace_nodes(model: onnx.ModelProto, opset: int) -> None:
+    for graph in reversed(list(graphs(model.graph))):
         nodes = []
         for node in graph.node:
-            if not _is_convertible(node):
+            if _is_convertible(node):
+                new = Replacement(node)
+                nodes += new.nodes(CONVERTERS[node.op_type](new))
+            else:
                 nodes.append(node)
-                continue
-            count, write = CONVERTERS[node.op_type]
-            write(new := Replacement(node, node.name or node.output[0], count, types))
-            converted[node.op_type] += 1
-            nodes += new.nodes
         del graph.node[:]
         graph.node.extend(nodes)
-    return converted
-
-
-def _with_bodies(model: onnx.ModelProto, source: Path) -> onnx.ModelProto:
-    """Raises the opset to what the bodies need, and attaches them."""
-    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
-    if opset < _LEAST_OPSET:
-        raise InputError(f"{source} is in opset {opset}; converting needs {_LEAST_OPSET} or later")
     kept = [each for each in model.opset_import if each.domain not in ("mmcv", "mmdeploy", DOMAIN)]
     del model.opset_import[:]
     model.opset_import.extend([*kept, helper.make_opsetid(DOMAIN, DOMAIN_VERSION)])
+    for op_type in sorted({node.op_type for node in our_nodes(model)} - set(our_functions(model))):
+        model.functions.append(_bodies.function(library().onnx_ops[op_type], opset))
+
+
+def _raise_opset(model: onnx.ModelProto, source: Path) -> tuple[onnx.ModelProto, int]:
+    """To what the bodies need."""
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+    if opset < _LEAST_OPSET:
+        raise InputError(f"{source} is in opset {opset}; converting needs {_LEAST_OPSET} or later")
+    if all(each.domain != _OLD_DOMAIN for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_OLD_DOMAIN, 1))
     if opset < (least := _bodies.least_opset("float32")):
         try:
             if model.functions:  # the version converter would drop them
@@ -108,9 +105,7 @@ def _with_bodies(model: onnx.ModelProto, source: Path) -> onnx.ModelProto:
         del model.graph.input[:]
         model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _bodies.LEAST_IR_VERSION)
-    for op_type in sorted({node.op_type for node in our_nodes(model)} - set(our_functions(model))):
-        model.functions.append(_bodies.function(library().onnx_ops[op_type], opset))
-    return model
+    return model, opset
 
 
 def _copy_weights(model: onnx.ModelProto, source: Path, folder: Path, target: Path) -> None:
@@ -137,8 +132,13 @@ def convert_onnx(source: PathLike, path: PathLike) -> ConvertReport:
     require_distinct(old, target)
     model = read_model(old)
     _refuse_unknown_nodes(model, old)
-    if converted := _replace_nodes(model):
-        model = _with_bodies(model, old)
+    found = [node for graph in graphs(model.graph) for node in graph.node if _is_convertible(node)]
+    converted = Counter(node.op_type for node in found)
+    for node in found:  # the version converter passes over other domains
+        node.domain = _OLD_DOMAIN
+    if found:
+        model, opset = _raise_opset(model, old)
+        _replace_nodes(model, opset)
     with staging(target) as folder:
         _copy_weights(model, old, folder, target)
         (folder / target.name).write_bytes(model.SerializeToString())

@@ -1,106 +1,133 @@
 """How each of mmcv's and mmdeploy's nodes is written as ours."""
 
 from collections.abc import Callable
-from typing import Any
 
-import onnx
-from onnx import TensorProto, helper
+import numpy as np
 
-from .._errors import InputError
-from .._native import DOMAIN, library
-from . import _bodies
+from ._bodies._text import FLOAT, INT32, INT64, LARGEST, Value
+from ._replacement import Replacement
 
 # mmcv before 1.3.12 wrote no domain.
 DOMAINS = ("mmcv", "mmdeploy", "")
 
 
-class Replacement:
-    """The nodes that stand for one old node. The standard ones hold from opset 9 on."""
-
-    def __init__(
-        self, old: onnx.NodeProto, name: str, inputs: int, input_types: dict[str, int]
-    ) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.name, self._old, self._types = name, old, input_types
-        self._attrs = {attr.name: helper.get_attribute_value(attr) for attr in old.attribute}
-        self.inputs = [*old.input, *[""] * inputs][:inputs]
-
-    def refuse(self, reason: str) -> InputError:
-        return InputError(f"cannot convert {self.name} ({self._old.op_type}): {reason}")
-
-    def numbers(self, name: str, default: float, count: int) -> list[Any]:
-        """An attribute as a list. Exporters wrote one number or several."""
-        given = self._attrs.get(name, default)
-        values = given if isinstance(given, list) else [given]
-        if len(values) not in (1, count) or not all(
-            isinstance(v, type(default) | int) for v in values
-        ):
-            raise self.refuse(f"its attribute {name} is {given!r}")
-        return values * (count // len(values))
-
-    def add(self, op_type: str, *inputs: str, **attrs: Any) -> str:
-        output = f"{self._old.output[0]}/{op_type}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op_type, inputs, [output], **attrs))
-        return output
-
-    def filled(self, shape: str, number: float, element_type: int = TensorProto.FLOAT) -> str:
-        return self.add(
-            "ConstantOfShape", shape, value=helper.make_tensor("", element_type, [1], [number])
-        )
-
-    def constant(self, element_type: int, number: float) -> str:
-        return self.add("Constant", value=helper.make_tensor("", element_type, [1], [number]))
-
-    def type_of(self, name: str) -> int:
-        return self._types.get(name) or TensorProto.FLOAT
-
-    def finish(self, op_name: str, inputs: list[str], *attrs: Any) -> None:
-        op = library().ops[op_name]
-        settings = _bodies.node_attributes(op, attrs)
-        node = helper.make_node(
-            op.onnx_type or "", inputs, self._old.output[:1], self.name, domain=DOMAIN, **settings
-        )
-        self.nodes.append(node)
+def _bias(new: Replacement, given: Value | None, weight: Value) -> Value:
+    return given or new.op("CastLike", new.op("Expand", 0.0, new.op.shape(weight.size(0))), weight)
 
 
-def _masked_conv2d(new: Replacement) -> None:
-    features, mask, weight, bias = new.inputs
-    if not (features and mask and weight):
-        raise new.refuse("it needs features, a mask and a weight")
-    above = new.add(
-        "Greater", new.add("Cast", mask, to=TensorProto.FLOAT), new.constant(TensorProto.FLOAT, 0)
-    )
-    if not bias:
-        outputs = new.add("Gather", new.add("Shape", weight), new.constant(TensorProto.INT64, 0))
-        bias = new.filled(outputs, 0, new.type_of(weight))
-    inputs = [features, new.add("Cast", above, to=TensorProto.INT32), weight, bias]
-    new.finish(
-        "masked_conv2d",
+def _masked_conv2d(new: Replacement) -> list[Value]:
+    features, mask, weight = new.required("features", "a mask", "a weight")
+    inputs = [
+        features,
+        (mask.to(FLOAT) > 0.0).to(INT32),
+        weight,
+        _bias(new, new.optional(3), weight),
+    ]
+    pads = new.numbers("padding", 0, 2) * 2
+    return new.ours("masked_conv2d", inputs, new.numbers("stride", 1, 2), pads, [1, 1], 1, 0)
+
+
+def _sync_batch_norm(new: Replacement) -> list[Value]:
+    """mmcv writes this node in training mode. A deployed model wants the running statistics."""
+    input, mean, var = new.required("an input", "running statistics", "running statistics")
+    affine = [
+        new.optional(index) or new.op("Expand", absent, new.op("Shape", mean))
+        for index, absent in ((3, 1.0), (4, 0.0))
+    ]
+    parameters = [each.to(FLOAT) for each in (mean, var, *affine)]
+    return new.ours("batch_norm", [input, *parameters], new.number("eps", 1e-5), 0, 0, 0)
+
+
+def _deformable(new: Replacement, inputs: list[Value]) -> list[Value]:
+    if np.size(new.attrs.get("padding", 0)) == 4:  # mmdeploy's spelling
+        top, bottom, left, right = new.numbers("padding", 0, 4)
+    else:
+        top, left, bottom, right = new.numbers("padding", 0, 2) * 2
+    return new.ours(
+        "deform_conv2d",
         inputs,
         new.numbers("stride", 1, 2),
-        new.numbers("padding", 0, 2) * 2,
-        [1, 1],
-        1,
+        [top, left, bottom, right],
+        new.numbers("dilation", 1, 2),
+        new.number("groups", 1),
         0,
+        new.number("deform_groups", new.number("deformable_groups", 1)),
     )
 
 
-def _sync_batch_norm(new: Replacement) -> None:
-    """mmcv writes this node in training mode. A deployed model wants the running statistics."""
-    input, mean, var, weight, bias = new.inputs
-    if not (input and mean and var):
-        raise new.refuse("it has no running statistics")
-    parameters = [
-        new.add("Cast", name, to=TensorProto.FLOAT)
-        if name
-        else new.filled(new.add("Shape", mean), absent)
-        for name, absent in ((mean, 0), (var, 1), (weight, 1), (bias, 0))
-    ]
-    new.finish("batch_norm", [input, *parameters], new.numbers("eps", 1e-5, 1)[0], 0, 0, 0)
+def _deform_conv2d(new: Replacement) -> list[Value]:
+    input, offset, weight = new.required("an input", "an offset", "a weight")
+    ones = new.op("Expand", 1.0, new.op("Shape", offset) / [1, 2, 1, 1])
+    return _deformable(new, [input, offset.to(FLOAT), weight, ones, _bias(new, None, weight)])
 
 
-# The number of inputs, and the function that writes the replacement.
-CONVERTERS: dict[str, tuple[int, Callable[[Replacement], None]]] = {
-    "MMCVMaskedConv2d": (4, _masked_conv2d),
-    "MMCVSyncBatchNorm": (5, _sync_batch_norm),
+def _modulated_deform_conv2d(new: Replacement) -> list[Value]:
+    input, offset, mask, weight = new.required("an input", "an offset", "a mask", "a weight")
+    bias = _bias(new, new.optional(4), weight)
+    return _deformable(new, [input, offset.to(FLOAT), weight, mask.to(FLOAT), bias])
+
+
+def _ms_deform_attn(new: Replacement) -> list[Value]:
+    value, *rest = new.required("a value", "shapes", "starts", "locations", "weights")
+    typed = [each.to(dtype) for each, dtype in zip(rest, (INT64, INT64, FLOAT, FLOAT), strict=True)]
+    return new.ours("ms_deform_attn", [value, *typed])
+
+
+def _suppress(new: Replacement, inputs: list[Value], slots: int) -> Value:
+    """The old nodes keep scores above their threshold, and ours those at or above."""
+    least = np.nextafter(np.float32(new.number("score_threshold", 0.0)), np.float32(np.inf))
+    return new.ours("nms_rotated_padded", inputs, new.number("iou_threshold", 0.0), least, slots)[0]
+
+
+def _nms_rotated(new: Replacement) -> list[Value]:
+    """Gives rows of (image, class, box). Each class of each image is suppressed as an image."""
+    op = new.op
+    boxes, scores = (each.to(FLOAT) for each in new.required("boxes", "scores"))
+    batch, classes, count = (scores.size(axis) for axis in range(3))
+    copies = op("Expand", boxes.unsqueeze(1), op.shape(batch, classes, count, 5))
+    flat = batch * classes, count
+    inputs = [copies.reshape(*flat, 5), scores.reshape(*flat), op("Expand", 0, op.shape(*flat))]
+    indices = _suppress(new, inputs, -1).reshape(batch, classes, count)
+    places = op("Transpose", op("NonZero", indices >= 0))
+    kept = op("GatherND", indices, places).unsqueeze(1)
+    return [op("Concat", op("Slice", places, [0], [2], [1]), kept, axis=1)]
+
+
+def _batched_rotated_nms(new: Replacement) -> list[Value]:
+    """Gives keep_topk detections and their labels, padded with zeros and with -1."""
+    op = new.op
+    given, by_box = new.required("boxes", "scores")
+    if new.number("clip_boxes", 0) or (slots := new.number("keep_topk", 0)) < 1:
+        raise new.refuse("it needs clip_boxes = 0 and a positive keep_topk")
+    scores = op("Transpose", by_box.to(FLOAT), perm=[0, 2, 1])
+    batch, classes, count = (scores.size(axis) for axis in range(3))
+    boxes = op("Transpose", op("Reshape", given.to(FLOAT), [0, 0, -1, 5]), perm=[0, 2, 1, 3])
+    boxes = op("Expand", boxes, op.shape(batch, classes, count, 5))
+    if (topk := new.number("topk", 0)) > 0:
+        count = op("Min", count, topk)
+        scores, best = op.node("TopK", [scores, op.shape(count)], {}, 2)
+        boxes = op("GatherElements", boxes, op("Expand", best.unsqueeze(3), [1, 1, 1, 5]), axis=2)
+    labels = op("Expand", classes.range().unsqueeze(1), op.shape(batch, classes, count))
+    scores = op(
+        "Where", op("Equal", labels, new.number("background_label_id", -1)), -LARGEST, scores
+    )
+    flat = batch, classes * count
+    boxes, scores, labels = boxes.reshape(*flat, 5), scores.reshape(*flat), labels.reshape(*flat)
+
+    rows = _suppress(new, [boxes, scores, labels], slots) + 1  # of tables that start with padding
+    table = op("Pad", op("Concat", boxes, scores.unsqueeze(2), axis=2), [0, 1, 0, 0, 0, 0])
+    detections = op("GatherElements", table, op("Expand", rows.unsqueeze(2), [1, 1, 6]), axis=1)
+    chosen = op("GatherElements", op("Pad", labels + 1, [0, 1, 0, 0]), rows, axis=1) - 1
+    return [op("CastLike", detections, given), chosen.to(INT32)]
+
+
+# Each gives the values of the old node's outputs.
+CONVERTERS: dict[str, Callable[[Replacement], list[Value]]] = {
+    "MMCVMaskedConv2d": _masked_conv2d,
+    "MMCVSyncBatchNorm": _sync_batch_norm,
+    "MMCVDeformConv2d": _deform_conv2d,
+    "MMCVModulatedDeformConv2d": _modulated_deform_conv2d,
+    "MMCVMultiScaleDeformableAttention": _ms_deform_attn,
+    "NMSRotated": _nms_rotated,
+    "TRTBatchedRotatedNMS": _batched_rotated_nms,
 }

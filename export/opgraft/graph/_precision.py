@@ -18,19 +18,22 @@ from .._native import DOMAIN, library
 FLOAT = ir.DataType.FLOAT
 PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
-_NARROW = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "OpgraftMaskedConv2d"}
+_NARROW = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
+_NARROW |= {"OpgraftMaskedConv2d", "OpgraftDeformConv2d"}
 _WIDE = {
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum"),
     *("ReduceLogSum", "ReduceLogSumExp", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"),
     *("BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"),
     *("RMSNormalization", "Softmax", "LogSoftmax", "Pow", "Exp", "Log", "Sqrt", "Reciprocal"),
     *("GridSample", "AffineGrid", "RoiAlign", "DeformConv", "NonMaxSuppression", "Range"),
+    *("OpgraftNms", "OpgraftNmsRotated", "OpgraftBoxIouRotated"),
 }
 # The inputs that hold positions.
 _COORDINATES = {
     **{"GridSample": [1], "AffineGrid": [0], "RoiAlign": [1], "DeformConv": [2], "Resize": [1, 2]},
     **{"NonMaxSuppression": [0], "Floor": [0], "Ceil": [0], "Round": [0], "Mod": [0, 1]},
-    "OpgraftTemporalInterlace": [1],
+    **{"OpgraftTemporalInterlace": [1], "OpgraftDeformConv2d": [1], "OpgraftMSDeformAttn": [3]},
+    **{"OpgraftNms": [0, 1], "OpgraftNmsRotated": [0, 1], "OpgraftBoxIouRotated": [0, 1]},
 }
 # Features pass through these on their way to a position, and need no more bits for that.
 _SUMMARIES = {"ReduceMean", "GlobalAveragePool"}

@@ -30,6 +30,27 @@ def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
     return [t.to(target) if t is not None and t.is_floating_point() else t for t in tensors]
 
 
+def autocast(
+    input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A convolution's tensors, as autocast would give them to `conv2d`."""
+    device = "cuda" if input.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return input, weight, bias
+
+    def cast(tensor: Tensor) -> Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(torch.get_autocast_dtype(device)) if eligible else tensor
+
+    return cast(input), cast(weight), None if bias is None else cast(bias)
+
+
+def warn_of_atomics(op: str, grad: Tensor) -> None:
+    """Raises or warns, as torch's own operators do, under `use_deterministic_algorithms`."""
+    if grad.is_cuda:
+        torch._prims_common.alert_not_deterministic(f"the CUDA backward of {op}")
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     return tensor.dim() > 2 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
 

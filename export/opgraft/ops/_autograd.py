@@ -28,7 +28,8 @@ def register_gradient(
 
     def differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if backward is None:
-            raise RuntimeError(f"{op.name} has no derivative, so a second derivative is refused")
+            second = ", so a second derivative is refused"
+            raise RuntimeError(f"{op.name} has no derivative{'' if op.onnx_type else second}")
         saved = SimpleNamespace(
             **dict(zip(saves, ctx.saved_tensors, strict=True)),
             **{attr.name: value for attr, value in zip(op.attrs, ctx.attrs, strict=True)},

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import IntPair, in_layout_of, pair, runs_channels_last
+from ._arguments import IntPair, autocast, in_layout_of, pair, runs_channels_last
 from ._binding import define
 
 _NAME = "masked_conv2d"
@@ -56,11 +56,6 @@ def conv_pads(
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if eligible else tensor
-
-
 def masked_conv2d(
     input: Tensor,
     mask: Tensor,
@@ -76,11 +71,7 @@ def masked_conv2d(
 
     `mask` has the output's size, [N, Ho, Wo] or [1, Ho, Wo], and may be bool, integer or floating.
     """
-    device = "cuda" if input.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        input, weight = _autocast(input, dtype), _autocast(weight, dtype)
-        bias = None if bias is None else _autocast(bias, dtype)
+    input, weight, bias = autocast(input, weight, bias)
     if mask.dtype not in (torch.bool, torch.int32):
         mask = mask > 0
     strides, dilations = pair(_NAME, "stride", stride), pair(_NAME, "dilation", dilation)

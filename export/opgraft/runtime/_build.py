@@ -14,12 +14,17 @@ from .._errors import InputError, OpgraftError, UnavailableError, require_choice
 from .._files import PathLike, publish, require_distinct, require_file, staging, write_atomically
 from . import _cuda, _tensorrt
 from ._inline import drop_bodies, inline
-from ._model import interface, our_nodes, read_model
+from ._model import graphs, interface, our_nodes, read_model
 from ._placement import Placement, bodies, place
 from ._runner import TensorInfo, check_names, check_shape, spell
 
 BACKENDS = ("auto", *_tensorrt.EXTRAS)
 _MAX_DIMENSION = 2**31 - 1
+_NOT_ON_RTX = {
+    "NonZero": "give the model's results a fixed size, as ops.nms_padded does",
+    "NonMaxSuppression": "export with ops.nms_padded",
+    "DeformConv": "export with opgraft.to_onnx",
+}
 
 Profile = Mapping[str, Sequence[Sequence[int]]]
 
@@ -98,6 +103,15 @@ def _prepare(model: onnx.ModelProto, nodes: list[Placement], tf32: bool) -> None
         node.attribute.append(onnx.helper.make_attribute("tf32", int(tf32)))
 
 
+def _refuse_what_rtx_lacks(model: onnx.ModelProto) -> None:
+    for node in (node for graph in graphs(model.graph) for node in graph.node):
+        if node.op_type in _NOT_ON_RTX:
+            raise InputError(
+                f"TensorRT-RTX cannot build node {node.name or node.output[0]} ({node.op_type}); "
+                f"{_NOT_ON_RTX[node.op_type]}, or build with TensorRT"
+            )
+
+
 def _progress_monitor(trt: Any) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
@@ -167,6 +181,8 @@ def build_engine(
     chosen = _choose_backend(backend)
     nodes = place(model, kernels, chosen.name)
     _prepare(model, nodes, tf32)
+    if chosen.name == "tensorrt_rtx":
+        _refuse_what_rtx_lacks(model)
     if our_nodes(model):
         chosen.load_plugins()
     notes = []

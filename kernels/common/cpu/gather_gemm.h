@@ -19,17 +19,26 @@ class GatherGemm {
   static constexpr int kMaxOutputs = 256;
   using Row = Vec<Real>[kVectors];
 
-  Row sums[kMaxOutputs];
+  // `weights` is [outputs, depth].
+  GatherGemm(const Real* weights, int64_t depth, int outputs)
+      : weights_(weights), depth_(depth), outputs_(outputs) {}
 
-  // gather(row) fills the next row of the right-hand side. It is called `depth` times.
-  template <class Gather>
-  void accumulate(const Real* weights, int64_t depth, int outputs, Gather gather) {
-    for (int64_t k = 0; k < depth; k += kPanelDepth) {
-      const int count = static_cast<int>(std::min<int64_t>(kPanelDepth, depth - k));
-      for (int i = 0; i < count; ++i) gather(panel_[i]);
-      multiply<kRegisterRows>(weights + k, depth, count, sums, outputs);
-    }
+  // Gives the next `count` rows of the right-hand side to fill. There is room to write a vector's
+  // lanes of rows, which is also the most that may be asked for.
+  OPGRAFT_INLINE Row* next_rows(int count) {
+    if (filled_ + count > kPanelDepth) flush();
+    filled_ += count;
+    return panel_ + filled_ - count;
   }
+
+  // Adds the filled rows' products to the sums.
+  void flush() {
+    multiply<kRegisterRows>(weights_, depth_, filled_, sums, outputs_);
+    weights_ += filled_;
+    filled_ = 0;
+  }
+
+  Row sums[kMaxOutputs];
 
  private:
   static constexpr int kPanelDepth = 96;
@@ -64,7 +73,10 @@ class GatherGemm {
     }
   }
 
-  Row panel_[kPanelDepth];
+  Row panel_[kPanelDepth + kLanes<Real>];
+  const Real* weights_;
+  int64_t depth_;
+  int outputs_, filled_ = 0;
 };
 
 }  // namespace opgraft::OPGRAFT_ISA

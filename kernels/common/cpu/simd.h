@@ -244,11 +244,40 @@ OPGRAFT_INLINE Wide<T> read(const Reals<T>& reals, int64_t i) {
                       : static_cast<const Wide<T>*>(reals.data)[i];
 }
 
+// A vector from element i of an input that is present. Lanes from `count` on are zero.
+template <class T>
+OPGRAFT_INLINE Vec<T> read(const Reals<T>& reals, int64_t i, int count) {
+  const auto from = [=](const auto* data) {
+    return count >= kLanes<T> ? load(data + i) : count > 0 ? load(data + i, count) : Vec<T>{};
+  };
+  return reals.narrow ? from(static_cast<const T*>(reals.data))
+                      : from(static_cast<const Wide<T>*>(reals.data));
+}
+
 template <class V>
 OPGRAFT_INLINE auto sum_lanes(V value) {
-  auto total = value[0];
-  for (size_t i = 1; i < sizeof value / sizeof total; ++i) total += value[i];
-  return total;
+  using Element = std::decay_t<decltype(value[0])>;
+  constexpr int kHalf = sizeof value / sizeof(Element) / 2;
+  if constexpr (kHalf == 1) {
+    return value[0] + value[1];
+  } else {
+    typename VectorOf<Element, kHalf>::type halves[2];
+    std::memcpy(halves, &value, sizeof value);
+    return sum_lanes(halves[0] + halves[1]);
+  }
+}
+
+// Whether a comparison of vectors holds in any lane.
+template <class Mask>
+OPGRAFT_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(bits_as<__m512i>(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(bits_as<__m256>(mask));
+#else
+  const auto halves = bits_as<VectorOf<uint64_t, 2>::type>(mask);
+  return halves[0] | halves[1];
+#endif
 }
 
 // e^x to about 2e-7: x = n ln 2 + r, with a Taylor series for e^r. It saturates below -87.

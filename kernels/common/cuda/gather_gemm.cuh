@@ -5,10 +5,12 @@
 // K is counted in 16-byte chunks. A `Source` gives:
 //   int groups, columns, chunks      columns and chunks are for one group
 //   const uint4* weights             [groups * columns, chunks]
+//   using Large                      its tile where there are rows enough
 //   int rows()
 //   Row row(int index, bool valid)   what a thread keeps for each row that it loads
 //   Step step(int group, int chunk)  what those rows share; chunk may be past the end
-//   void fetch(uint4* to, Row, Step) one chunk into shared memory, by copy_async or a store
+//   Pending fetch(to, Row, Step)     starts on one chunk for shared memory, by copy_async or loads
+//   void land(to, Pending)           stores what was loaded, after a stage has been multiplied
 //   float bias(int column)           column counts through all groups
 //   Sink sink(int index)             then sink(column, value) writes one result
 #pragma once
@@ -23,9 +25,9 @@ constexpr int kRowsPerPass = kThreads / kStageChunks;
 constexpr int kSharedBytes = 64 * 1024;  // the most that Turing gives a block
 constexpr int kMmaRows = 16, kMmaColumns = 8;
 
-template <int kSize, int kRowWarps_>
+template <int kRows_, int kColumns_, int kRowWarps_>
 struct Tile {
-  static constexpr int kRows = kSize, kColumns = kSize, kRowWarps = kRowWarps_;
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kRowWarps = kRowWarps_;
   static constexpr int kWarpRows = kRows / kRowWarps,
                        kWarpColumns = kColumns / (kWarps / kRowWarps);
   static constexpr int kM = kWarpRows / kMmaRows, kN = kWarpColumns / kMmaColumns;
@@ -33,8 +35,7 @@ struct Tile {
   static constexpr int kStages = kSharedBytes / (kStageSize * kVectorBytes);
 };
 
-using Large = Tile<128, 2>;
-using Small = Tile<64, 4>;
+using Small = Tile<64, 64, 4>;
 
 // The swizzle puts the same chunk of any eight consecutive rows in different banks.
 OPGRAFT_DEVICE int slot(int row, int chunk) {
@@ -117,49 +118,60 @@ OPGRAFT_DEVICE void compute_tile(const Source& source, int rows, int group, int 
   uint4* ring = &shared<uint4>();
 
   typename Source::Row own[kPasses];
-  const uint4* weights[kPasses];
+  typename Source::Pending pending[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int offset = pass * kRowsPerPass + load_row;
-    own[pass] = source.row(first_row + offset, first_row + offset < rows);
-    // A column past the end repeats the last one, and its sums are dropped.
-    const int column = min(first_column + offset, source.columns - 1);
-    weights[pass] = source.weights + (int64_t{group} * source.columns + column) * source.chunks;
+    const int row = first_row + pass * kRowsPerPass + load_row;
+    own[pass] = source.row(row, row < rows);
   }
+  const int column = first_column + load_row;
+  const unsigned weights = unsigned(group * source.columns + column) * source.chunks;
+  // This thread's first slot in a stage. Passes are a multiple of the swizzle's period apart.
+  const auto target = [&](int step, int pass) {
+    return ring + step % Shape::kStages * Shape::kStageSize + slot(load_row, load_chunk) +
+           pass * kThreads;
+  };
   // Always commits, so that a wait counts the same number of groups at the end of K.
   const auto prefetch = [&](int step) {
     if (step < steps) {
-      uint4* stage = ring + step % Shape::kStages * Shape::kStageSize;
       const int chunk = step * kStageChunks + load_chunk;
-      const bool valid = chunk < source.chunks;
       const auto shared_part = source.step(group, chunk);
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        uint4* to = stage + slot(pass * kRowsPerPass + load_row, load_chunk);
-        source.fetch(to, own[pass], shared_part);
-        copy_async(to + Shape::kRows * kStageChunks, weights[pass] + (valid ? chunk : 0), valid);
+      for (int pass = 0; pass < kPasses; ++pass)
+        pending[pass] = source.fetch(target(step, pass), own[pass], shared_part);
+#pragma unroll
+      for (int pass = 0; pass < Shape::kColumns / kRowsPerPass; ++pass) {
+        const bool valid = chunk < source.chunks && column + pass * kRowsPerPass < source.columns;
+        const unsigned from = weights + pass * kRowsPerPass * unsigned(source.chunks) + chunk;
+        copy_async(target(step, kPasses + pass), source.weights + (valid ? from : 0), valid);
       }
     }
     commit_copies();
   };
+  const auto land = [&](int step) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (step < steps) source.land(target(step, pass), pending[pass]);
+    }
+  };
 
   float sum[Shape::kM][Shape::kN][4] = {};
 #pragma unroll 1
-  for (int step = 0; step < Shape::kStages - 1; ++step) prefetch(step);
+  for (int step = 0; step < Shape::kStages - 1; ++step) prefetch(step), land(step);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     wait_copies<Shape::kStages - 2>();
     __syncthreads();  // this stage has arrived, and every warp is done with the one before
     prefetch(step + Shape::kStages - 1);
-    if (!busy) continue;
     const uint4* stage = ring + step % Shape::kStages * Shape::kStageSize;
     const uint4* a = stage + warp_row * kStageChunks;
     const uint4* b = stage + (Shape::kRows + warp_column) * kStageChunks;
-    if (on_tensor_cores<T, kExact>()) {
+    if (busy && on_tensor_cores<T, kExact>()) {
       multiply_on_tensor_cores<T>(sum, a, b);
-    } else {
+    } else if (busy) {
       multiply_exactly<T>(sum, a, b);
     }
+    land(step + Shape::kStages - 1);
   }
   __syncthreads();  // before the next tile overwrites the ring
 
@@ -178,9 +190,9 @@ OPGRAFT_DEVICE void compute_tile(const Source& source, int rows, int group, int 
     const auto sink = source.sink(row);
 #pragma unroll
     for (int n = 0; n < 2 * Shape::kN; ++n) {
-      const int column = lane_column + n / 2 * kMmaColumns + n % 2;
-      if (column < source.columns)
-        sink(group_start + column, sum[m / 2][n / 2][m % 2 * 2 + n % 2] + bias[n]);
+      const int at = lane_column + n / 2 * kMmaColumns + n % 2;
+      if (at < source.columns)
+        sink(group_start + at, sum[m / 2][n / 2][m % 2 * 2 + n % 2] + bias[n]);
     }
   }
 }
@@ -205,6 +217,7 @@ OPGRAFT_DEVICE void compute_tiles(const Source& source, int rows) {
 template <class T, bool kExact, class Source>
 __global__ void __launch_bounds__(kThreads, kExact || (!OPGRAFT_AMPERE) ? 1 : 2)
     gather_gemm(Source source, int least_large_tiles) {
+  using Large = typename Source::Large;
   const int rows = source.rows();
   if (source.columns > Small::kColumns && tile_count<Large>(source, rows) >= least_large_tiles) {
     compute_tiles<T, kExact, Large>(source, rows);
@@ -218,6 +231,8 @@ __global__ void __launch_bounds__(kThreads, kExact || (!OPGRAFT_AMPERE) ? 1 : 2)
 template <class T, class Source>
 void launch_gather_gemm(const Call& call, const Source& source, int64_t most_rows) {
   constexpr int kBlocksPerMultiprocessor = 2;
+  require(int64_t{source.groups} * source.columns * source.chunks <= UINT32_MAX,
+          "expected packed weights of less than 64 GiB");
   const int multiprocessors = multiprocessor_count();
   const int64_t blocks = std::min<int64_t>(gemm::tile_count<gemm::Small>(source, most_rows),
                                            multiprocessors * kBlocksPerMultiprocessor);

@@ -49,6 +49,26 @@ __device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[2]) {
                "r"(w[1]));
 }
 
+// a * b + c, on pairs of fp16 numbers.
+__device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// To global memory, aligned to the size of `x`. Hopper adds four floats in one operation.
+template <int kCount>
+__device__ __forceinline__ void add_atomically(float* to, const float (&x)[kCount]) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  if constexpr (kCount == 4) {
+    atomicAdd(reinterpret_cast<float4*>(to), make_float4(x[0], x[1], x[2], x[3]));
+  } else
+#endif
+  {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) atomicAdd(to + i, x[i]);
+  }
+}
+
 // The block's dynamic shared memory. Kernels use no other kind.
 __device__ __forceinline__ void* shared_bytes() {
   extern __shared__ __align__(128) unsigned char dynamic_shared[];

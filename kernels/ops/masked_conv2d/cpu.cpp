@@ -1,6 +1,5 @@
 // A task takes one tile of active pixels. Their patches are gathered from the input as it lies.
-#include "common/cpu/gather_gemm.h"
-#include "common/cpu/parallel.h"
+#include "common/cpu/convolution.h"
 #include "ops/masked_conv2d/op.h"
 
 namespace opgraft::OPGRAFT_ISA {
@@ -15,13 +14,11 @@ class Patches {
  public:
   using Gemm = GatherGemm<Wide<T>>;
 
-  Patches(const Geometry& g, const T* channel, const int32_t* pixels, int count)
-      : g_(g), channel_(channel) {
+  Patches(const Geometry& g, const T* channel, const int32_t* pixels) : g_(g), channel_(channel) {
     std::fill_n(inside_y_, g.y.kernel, 0);
     std::fill_n(inside_x_, g.x.kernel, 0);
     for (int p = 0; p < Gemm::kPixels; ++p) {
-      const int pixel = pixels[std::min(p, count - 1)], n = pixel / g.out.plane(),
-                at = pixel % g.out.plane();
+      const int pixel = pixels[p], n = pixel / g.out.plane(), at = pixel % g.out.plane();
       const int y = g.y.origin(at / g.out.w), x = g.x.origin(at % g.out.w);
       origin_[p] = n * g.in.image_stride + (int64_t{y} * g.in.w + x) * g.in.pixel_stride;
       mark(inside_y_, g.y, y, g.in.h, p);
@@ -49,7 +46,7 @@ class Patches {
   }
 
  private:
-  static void mark(uint64_t* inside, const Axis& axis, int origin, int size, int pixel) {
+  static void mark(uint64_t* inside, const conv::Axis& axis, int origin, int size, int pixel) {
     for (int tap = 0; tap < axis.kernel; ++tap) {
       const int at = origin + tap * axis.dilation;
       inside[tap] |= uint64_t{at >= 0 && at < size} << pixel;
@@ -61,7 +58,7 @@ class Patches {
   int i_ = 0, j_ = 0;
   int64_t origin_[Gemm::kPixels];
   bool adjacent_[Gemm::kVectors];  // whether a vector's pixels follow each other in memory
-  uint64_t inside_y_[kMaxKernelSize], inside_x_[kMaxKernelSize];  // one bit for each pixel
+  uint64_t inside_y_[conv::kMaxKernelSize], inside_x_[conv::kMaxKernelSize];  // a bit a pixel
 };
 
 int64_t compact(const Geometry& g, const Integers& mask, int32_t* active) {
@@ -91,61 +88,23 @@ const Wide<T>* wide_weights(const Call& call, const CpuScratch& scratch) {
   }
 }
 
-template <class T, class Row>
-void scatter(const Geometry& g, const Row* sums, int outputs, const int32_t* pixels, int count,
-             T* y) {
-  for (int first = 0; first < count; first += kLanes<T>) {
-    const int lanes = std::min(kLanes<T>, count - first);
-    int64_t at[kLanes<T>];
-    for (int p = 0; p < lanes; ++p) {
-      const int pixel = pixels[first + p];
-      at[p] =
-          pixel / g.out.plane() * g.out.image_stride + pixel % g.out.plane() * g.out.pixel_stride;
-    }
-    const bool adjacent = lanes == kLanes<T> && at[lanes - 1] == at[0] + lanes - 1;
-    for (int o = 0; o < outputs; ++o) {
-      T* channel = y + o * g.out.channel_stride;
-      if (adjacent) {
-        store(channel + at[0], sums[o][first / kLanes<T>]);
-        continue;
-      }
-      T values[kLanes<T>];
-      store(values, sums[o][first / kLanes<T>]);
-      for (int p = 0; p < lanes; ++p) channel[at[p]] = values[p];
-    }
-  }
-}
-
 template <class T>
 void convolve(const Call& call) {
-  using Gemm = GatherGemm<Wide<T>>;
   const Geometry g(call.problem);
   Workspace space(call.workspace);
   const CpuScratch scratch(call.problem, space);
   const int64_t active = compact(g, Integers(call, kMask), scratch.active);
   if (active < g.pixels()) fill_zeros(call, call.outputs[0], call.problem.out[0].bytes());
 
-  const Wide<T>* weights = wide_weights<T>(call, scratch);
-  const Reals<T> bias(call, kBias);
-  const int64_t depth = int64_t{g.group_inputs} * g.taps(), tiles = ceil_div(active, Gemm::kPixels);
-  const int64_t per_group = ceil_div(g.group_outputs, Gemm::kMaxOutputs);
-  parallel_for(call, g.groups * per_group * tiles, [&](int64_t task) {
-    const int64_t tile = task % tiles, block = task / tiles % per_group,
-                  group = task / tiles / per_group;
-    const int32_t* pixels = scratch.active + tile * Gemm::kPixels;
-    const int count = std::min<int64_t>(Gemm::kPixels, active - tile * Gemm::kPixels);
-    const int outputs =
-        std::min<int64_t>(Gemm::kMaxOutputs, g.group_outputs - block * Gemm::kMaxOutputs);
-    const int64_t first = group * g.group_outputs + block * Gemm::kMaxOutputs;
-
-    Gemm gemm;
-    for (int o = 0; o < outputs; ++o)
-      std::fill_n(gemm.sums[o], Gemm::kVectors, splat(read(bias, first + o)));
-    Patches<T> patches(g, call.in<T>(kInput) + group * g.group_inputs * g.in.channel_stride, pixels,
-                       count);
-    gemm.accumulate(weights + first * depth, depth, outputs, [&](auto& row) { patches.next(row); });
-    scatter(g, gemm.sums, outputs, pixels, count, call.out<T>(0) + first * g.out.channel_stride);
-  });
+  const int64_t depth = int64_t{g.group_inputs} * g.taps();
+  convolve_pixels<T>(
+      call, g, wide_weights<T>(call, scratch), Reals<T>(call, kBias), active,
+      [&](int64_t i) { return scratch.active[i]; },
+      [&](auto& gemm, int group, const int32_t* pixels) {
+        Patches<T> patches(g, call.in<T>(kInput) + group * g.group_inputs * g.in.channel_stride,
+                           pixels);
+        for (int64_t k = 0; k < depth; ++k) patches.next(*gemm.next_rows(1));
+      });
 }
 
 }  // namespace

@@ -169,6 +169,8 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32;
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf std::exp

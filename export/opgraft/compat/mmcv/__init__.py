@@ -37,7 +37,7 @@ def install() -> None:
         raise OpgraftError(
             f"a compiled {_NAME} is already loaded; call install() before importing mmcv.ops"
         )
-    from ._functions import FUNCTIONS
+    from . import _detection, _functions
 
     try:
         package: Any = import_module("mmcv")
@@ -47,5 +47,6 @@ def install() -> None:
         ) from error
     extension = _Extension(_NAME)
     extension.__spec__ = ModuleSpec(_NAME, BuiltinImporter)  # type: ignore[arg-type]  # mmengine asks for a loader
-    vars(extension).update({function.__name__: function for function in FUNCTIONS})
+    for function in _functions.FUNCTIONS + _detection.FUNCTIONS:
+        setattr(extension, function.__name__, function)
     sys.modules[_NAME] = package._ext = extension

@@ -5,12 +5,14 @@ model is captured, and only then, mmcv's autograd functions call our operators. 
 checked against mmcv's own code.
 """
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ... import ops
 
@@ -37,10 +39,53 @@ def _sync_batch_norm(ctx: Any, input: Tensor, *rest: Any) -> Tensor:
     return ops.batch_norm(input, None, None, weight, bias, eps=eps)
 
 
+def _deform_conv2d(ctx: Any, input: Tensor, offset: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _modulated_deform_conv2d(ctx, input, offset, None, weight, None, *rest[:3])
+
+
+def _modulated_deform_conv2d(
+    ctx: Any,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *rest: Any,
+) -> Tensor:
+    stride, padding, dilation = (*rest, *(1, 0, 1)[len(rest) :])[:3]
+    return ops.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def _ms_deform_attn(ctx: Any, *inputs: Any) -> Tensor:
+    return ops.ms_deform_attn(*inputs[:5])
+
+
+class _Asserted(TorchFunctionMode):
+    """Takes a tensor that is used as a condition to be true."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return True if func is Tensor.__bool__ else func(*args, **kwargs or {})
+
+
+def _without_assertion(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The attention module's only such condition asserts on the levels, as our kernel does."""
+
+    @functools.wraps(forward)
+    def wrapped(*args: Any, **kwargs: Any) -> Tensor:
+        with _Asserted():
+            return forward(*args, **kwargs)
+
+    return wrapped
+
+
+_ATTENTION = "mmcv.ops.multi_scale_deform_attn"
 _FORWARDS: dict[tuple[str, str], Any] = {
     ("mmcv.ops.tin_shift", "TINShiftFunction"): _tin_shift,
     ("mmcv.ops.masked_conv", "MaskedConv2dFunction"): _masked_conv2d,
     ("mmcv.ops.sync_bn", "SyncBatchNormFunction"): _sync_batch_norm,
+    ("mmcv.ops.deform_conv", "DeformConv2dFunction"): _deform_conv2d,
+    ("mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"): _modulated_deform_conv2d,
+    (_ATTENTION, "MultiScaleDeformableAttnFunction"): _ms_deform_attn,
 }
 
 
@@ -51,4 +96,7 @@ def capturable() -> Iterator[None]:
             if function := getattr(sys.modules.get(module), name, None):
                 stack.callback(setattr, function, "forward", vars(function)["forward"])
                 function.forward = staticmethod(forward)
+        if attention := getattr(sys.modules.get(_ATTENTION), "MultiScaleDeformableAttention", None):
+            stack.callback(setattr, attention, "forward", attention.forward)
+            attention.forward = _without_assertion(attention.forward)
         yield

@@ -11,18 +11,18 @@ from ...ops._norm_stages import backward_data, backward_sums, moments
 from ...ops._norm_training import move_towards
 
 
-def _fill(name: str, target: Tensor, value: Tensor) -> None:
+def fill(name: str, target: Tensor, value: Tensor) -> None:
     if target.shape != value.shape:
         raise ValueError(f"expected {name} of shape {list(value.shape)}, got {list(target.shape)}")
     target.copy_(value)
 
 
 def tin_shift_forward(input: Tensor, shift: Tensor, output: Tensor) -> None:
-    _fill("output", output, ops.tin_shift(input, shift))
+    fill("output", output, ops.tin_shift(input, shift))
 
 
 def tin_shift_backward(grad_output: Tensor, shift: Tensor, grad_input: Tensor) -> None:
-    _fill("grad_input", grad_input, ops.tin_shift(grad_output, -shift))
+    fill("grad_input", grad_input, ops.tin_shift(grad_output, -shift))
 
 
 def _check_positions(rows: Tensor, cols: Tensor, height: int, width: int) -> None:
@@ -50,7 +50,7 @@ def masked_im2col_forward(
     height, width = im.shape[-2] + 2 * pad_h - kernel_h + 1, im.shape[-1] + 2 * pad_w - kernel_w + 1
     _check_positions(mask_h_idx, mask_w_idx, height, width)
     kernel, padding = (kernel_h, kernel_w), (pad_h, pad_w)
-    _fill("col", col, ops.masked_im2col(im, mask_h_idx, mask_w_idx, kernel, padding=padding))
+    fill("col", col, ops.masked_im2col(im, mask_h_idx, mask_w_idx, kernel, padding=padding))
 
 
 def masked_col2im_forward(
@@ -77,13 +77,13 @@ def masked_col2im_forward(
 
 
 def sync_bn_forward_mean(input: Tensor, mean: Tensor) -> None:
-    _fill("mean", mean, moments(input, 0.0, 0, 0)[0])
+    fill("mean", mean, moments(input, 0.0, 0, 0)[0])
 
 
 def sync_bn_forward_var(input: Tensor, mean: Tensor, var: Tensor) -> None:
     """Around the mean that is given, which is that of all ranks."""
     own_mean, own_var, *_ = moments(input, 0.0, 0, 0)
-    _fill("var", var, own_var + (own_mean - mean).square())
+    fill("var", var, own_var + (own_mean - mean).square())
 
 
 def sync_bn_forward_output(
@@ -101,9 +101,9 @@ def sync_bn_forward_output(
     momentum: float | Tensor,
     group_size: int,
 ) -> None:
-    _fill("output", output, ops.batch_norm(input, mean, var, weight, bias, eps=eps))
-    _fill("norm", norm, ops.batch_norm(input.to(norm.dtype), mean, var, eps=eps))
-    _fill("std", std, (var + eps).sqrt())
+    fill("output", output, ops.batch_norm(input, mean, var, weight, bias, eps=eps))
+    fill("norm", norm, ops.batch_norm(input.to(norm.dtype), mean, var, eps=eps))
+    fill("std", std, (var + eps).sqrt())
     if running_mean is not None and running_var is not None:
         count = input.numel() // max(input.shape[1], 1) * group_size
         move_towards(running_mean, mean, momentum)
@@ -119,8 +119,8 @@ def sync_bn_backward_param(
     grad_output: Tensor, norm: Tensor, grad_weight: Tensor, grad_bias: Tensor
 ) -> None:
     sums = backward_sums(*_already_normalised(norm, grad_output), None, None, None, 0, 0, 0)
-    _fill("grad_weight", grad_weight, sums[0])
-    _fill("grad_bias", grad_bias, sums[1])
+    fill("grad_weight", grad_weight, sums[0])
+    fill("grad_bias", grad_bias, sums[1])
 
 
 def sync_bn_backward_data(
@@ -134,7 +134,7 @@ def sync_bn_backward_data(
 ) -> None:
     scale, *sums = (tensor.to(norm.dtype) for tensor in (weight / std, grad_weight, grad_bias))
     stage = (*_already_normalised(norm, grad_output), scale, None, None)
-    _fill("grad_input", grad_input, backward_data(*stage, *sums, 0, 0, 0)[0])
+    fill("grad_input", grad_input, backward_data(*stage, *sums, 0, 0, 0)[0])
 
 
 # Training scripts log these two as they start.

@@ -1,7 +1,9 @@
 """Each node's function body in standard operators.
 
 The module named after an operator gives `BODY`, in ONNX's text syntax, over the descriptor's input,
-output and attribute names. A body must hold from opset 18 on, for every dtype and rank. An `If`
+output and attribute names. `_text` can write that from expressions.
+
+A body must hold from opset 18 on, for every dtype and rank. An `If`
 must test `Equal` of two constants, so that it can be resolved when the body is inlined.
 """
 

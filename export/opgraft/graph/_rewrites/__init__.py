@@ -6,20 +6,22 @@ one pass over it.
 
 from torch.export import ExportedProgram
 
+from .._capture import sizes_of_one_stay_dynamic
 from .._report import Finding
-from . import interlace, masked_conv, norms, temporal_shift
+from . import deformable_attention, interlace, masked_conv, norms, temporal_shift, torchvision_ops
 from ._graph import Graph
 
 # Norms come first: a folded one leaves a convolution that a mask may then select from.
-RULES = [norms, interlace, temporal_shift, masked_conv]
+RULES = [norms, interlace, temporal_shift, masked_conv, deformable_attention, torchvision_ops]
 
 
 def rewrite(program: ExportedProgram) -> tuple[list[Finding], list[Finding]]:
     """Edits a functional program in place. Gives the rewrites and the near misses."""
     graph = Graph(program)
-    for rule in RULES:
-        graph.rule = rule.NAME
-        rule.apply(graph)
-        graph.prune()
+    with sizes_of_one_stay_dynamic():
+        for rule in RULES:
+            graph.rule = rule.NAME
+            rule.apply(graph)
+            graph.prune()
     graph.finish()
     return graph.rewrites, graph.near_misses

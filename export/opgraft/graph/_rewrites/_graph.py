@@ -1,5 +1,6 @@
 """What rules read and edit a captured graph with."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -68,11 +69,28 @@ def only_user(node: Node) -> Node | None:
     return found[0] if len(found) == 1 else None
 
 
+def _asserted_zero(number: Any) -> bool:
+    """Sizes that come from data are tied to each other only by the graph's assertions."""
+    if not isinstance(number, torch.SymInt):
+        return False
+    sizes: Any = number.node.shape_env
+    asserts = itertools.chain(*sizes.deferred_runtime_asserts.values())
+    facts = [each.expr for each in asserts if each.expr.is_Equality]
+    known = {fact.lhs: fact.rhs for fact in facts if fact.lhs.is_Symbol}
+    gap, *zeros = (
+        each.xreplace(known).expand()
+        for each in (number.node.expr, *(fact.lhs - fact.rhs for fact in facts))
+    )
+    return bool(gap == 0 or gap in zeros or -gap in zeros)
+
+
 def same(first: Iterable[Any], second: Iterable[Any]) -> bool:
     """Whether two shapes are equal for every input. It adds no guard."""
     first, second = list(first), list(second)
     pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+    return len(first) == len(second) and all(
+        statically_known_true(a == b) or _asserted_zero(a - b) for a, b in pairs
+    )
 
 
 def ancestors(node: Node, inside: Callable[[Node], bool]) -> set[Node]:
@@ -164,11 +182,17 @@ class Graph:
         return node
 
     def builder(self, before: Node, module: Node | None = None) -> Callable[..., Node]:
-        """Gives `emit(operator, *args)`, which adds a node as part of `module`'s module."""
+        """Gives `emit(operator, *args)`, which adds a node as part of `module`'s module.
 
-        def emit(operator: Any, *args: Any, **kwargs: Any) -> Node:
+        A node whose size depends on data names as `like` the node that it will replace.
+        """
+
+        def emit(operator: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
             with self._graph.inserting_before(before):
                 node: Node = self._graph.call_function(operator, args, kwargs)
+            if like is not None:
+                node.meta = dict(like.meta)
+                return node
             fake_args, fake_kwargs = map_arg((args, kwargs), value)
             with self._fake_mode:  # type: ignore[union-attr]
                 node.meta["val"] = operator(*fake_args, **fake_kwargs)
@@ -176,6 +200,18 @@ class Graph:
             return node
 
         return emit
+
+    def size(self, size: Any, before: Node) -> Any:
+        """A dimension as an argument. It comes from the first node that has it."""
+        if type(size) is int:
+            return size
+        for node in itertools.takewhile(lambda node: node is not before, self._graph.nodes):
+            if isinstance(value(node), torch.SymInt) and same([value(node)], [size]):
+                return node
+            for axis, each in enumerate(value(node).shape if is_tensor(node) else ()):
+                if type(each) is not int and same([each], [size]):
+                    return self.builder(before)(aten.sym_size.int, node, axis)
+        raise LookupError(f"no node before {before} has the size {size}")
 
     def replace(self, old: Node, new: Node, what: str, module: Node | None = None) -> None:
         old.replace_all_uses_with(new)

@@ -37,6 +37,20 @@ inline void store_words(void* to, const uint32_t (&w)[2]) {
   *static_cast<uint2*>(to) = bits_as<uint2>(w);
 }
 
+inline uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [](uint32_t word, int shift) {
+    return to_float(Half{static_cast<uint16_t>(word >> shift)});
+  };
+  return round_pair<Half>(half(a, 0) * half(b, 0) + half(c, 0),
+                          half(a, 16) * half(b, 16) + half(c, 16));
+}
+
+template <int kCount>
+void add_atomically(float* to, const float (&x)[kCount]) {
+  if (reinterpret_cast<uintptr_t>(to) % sizeof x) emulator::report("misaligned address");
+  for (int i = 0; i < kCount; ++i) to[i] += x[i];
+}
+
 inline void* shared_bytes() { return emulator::shared_memory(); }
 
 inline void copy_async(void* to, const void* from, bool valid) {

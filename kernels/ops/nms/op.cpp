@@ -1,0 +1,69 @@
+#include "ops/nms/op.h"
+
+namespace opgraft {
+namespace {
+
+using namespace nms;
+
+template <class Box>
+void shapes(Shapes& s) {
+  const char* axes = Box::kCoordinates == 4 ? "[B, N, 4]" : "[B, N, 5]";
+  const Dims& boxes = s.input(kBoxes, 3, axes);
+  s.expect(kBoxes, {boxes[0], boxes[1], Box::kCoordinates}, axes);
+  s.expect(kScores, {boxes[0], boxes[1]}, "[B, N]");
+  s.expect(kLabels, {boxes[0], boxes[1]}, "[B, N]");
+  require(may_be_at_most(boxes[1], kMaxBoxes), "expected at most ", kMaxBoxes,
+          " boxes in an image, got ", boxes[1]);
+  const int64_t slots = s.attrs.integer("max_output");
+  s.output({boxes[0], slots < 0 ? boxes[1] : slots});
+  s.output({boxes[0]});
+}
+
+template <class Box>
+size_t workspace(const Problem& problem, Device device) {
+  Workspace space;
+  if (device == Device::kCpu) {
+    CpuScratch{problem, space};
+  } else {
+    CudaScratch<Box>{Settings(problem), space};
+  }
+  return space.bytes();
+}
+
+}  // namespace
+
+Op describe_nms_padded() {
+  return {
+      "nms_padded",
+      "OpgraftNms",
+      1,
+      "Non-maximum suppression in each image. By falling score, then rising index, a box is "
+      "kept unless its IoU with a kept box of the same label is above `iou_threshold`. A box "
+      "that is empty, inverted or not finite overlaps nothing. An image has at most 2^20 boxes.",
+      {{"boxes", Role::kData, "[B, N, 4], as (x1, y1, x2, y2)"},
+       {"scores", Role::kReal, "[B, N]"},
+       {"labels", Role::kIndex, "[B, N]", 0.0}},
+      {{"indices", Role::kLong, "[B, max_output]: the kept boxes in order, then -1"},
+       {"count", Role::kLong, "[B]"}},
+      {{"iou_threshold", AttrType::kFloat, "at least 0", 0, INFINITY},
+       {"score_threshold", AttrType::kFloat, "a score below this, or NaN, is dropped", -INFINITY,
+        INFINITY},
+       {"max_output", AttrType::kInt, "the most boxes to keep, or -1 for N", -1, kMaxBoxes}},
+      shapes<AlignedBox<float>>,
+      workspace<AlignedBox<float>>,
+      OPGRAFT_KERNELS(nms_padded)};
+}
+
+Op describe_nms_rotated_padded() {
+  Op op = describe_nms_padded();
+  op.name = "nms_rotated_padded";
+  op.onnx_type = "OpgraftNmsRotated";
+  op.doc = "OpgraftNms, with the overlap of OpgraftBoxIouRotated.";
+  op.inputs[kBoxes].doc = "[B, N, 5], as (cx, cy, w, h, clockwise radians)";
+  op.shapes = shapes<RotatedBox<float>>;
+  op.workspace = workspace<RotatedBox<float>>;
+  op.kernels = OPGRAFT_KERNELS(nms_rotated_padded);
+  return op;
+}
+
+}  // namespace opgraft

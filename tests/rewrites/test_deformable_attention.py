@@ -1,0 +1,158 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opgraft
+
+from .common import Model, assert_left, rewritten
+
+LEVELS = [(4, 6), (3, 2), (1, 2)]
+
+
+def example(levels=LEVELS, batch=2, queries=5, heads=2, channels=3, points=2):
+    samples = (batch, queries, heads, len(levels), points)
+    value = torch.randn(batch, sum(h * w for h, w in levels), heads, channels)
+    return value, torch.rand(*samples, 2) * 1.2 - 0.1, torch.randn(samples)
+
+
+def attend(value, locations, weights, levels=LEVELS, spelling=0, edit=lambda s: s, **options):
+    """Each bit of `spelling` picks another way to write one step."""
+    b, _, m, d = value.shape
+    _, q, _, count, p, _ = locations.shape
+    sizes, samples = [h * w for h, w in levels], []
+    grids = locations if spelling & 1 else 2 * locations - 1
+    for level, (h, w) in enumerate(levels):
+        if spelling & 2:
+            start = sum(sizes[:level])
+            image = value.permute(0, 2, 3, 1)[..., start : start + h * w].reshape(b * m, d, h, w)
+        else:
+            image = value.split(sizes, 1)[level].flatten(2).transpose(1, 2).reshape(b * m, d, h, w)
+        if spelling & 4:
+            grid = grids.flatten(3, 4).movedim(2, 1).flatten(0, 1).split(p, -2)[level]
+        else:
+            grid = grids[:, :, :, level].transpose(1, 2).flatten(0, 1)
+        sample = F.grid_sample(image, grid, **{"align_corners": False} | options)
+        samples.append(edit(sample))
+    weights = weights.transpose(1, 2)
+    if spelling & 8:
+        total = (weights.reshape(b * m, 1, q, count, p) * torch.stack(samples, 3)).sum((3, 4))
+    else:
+        total = (torch.cat(samples, -1) * weights.reshape(b * m, 1, q, count * p)).sum(-1)
+    return total if spelling & 16 else total.view(b, m * d, q).transpose(1, 2).contiguous()
+
+
+def outcome(function, *inputs, **options):
+    return rewritten(Model(lambda _, *given: function(*given)), *(inputs or example()), **options)
+
+
+SMALL = st.integers(1, 3)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(SMALL, SMALL), min_size=1, max_size=3),
+    st.tuples(*[SMALL] * 5),
+    st.integers(0, 31),
+)
+def test_spellings_and_shapes(levels, sizes, spelling):
+    found = outcome(lambda *x: attend(*x, levels, spelling), *example(levels, *sizes))
+    assert (found.missed, found.calls["ms_deform_attn"], found.calls["grid_sampler"]) == ([], 1, 0)
+
+
+def test_the_usual_spelling_leaves_no_transposes():
+    found = outcome(
+        attend,
+        dynamic=[{0: "b"}, {0: "b", 1: "q"}, {0: "b", 1: "q"}],
+        other=example(batch=3, queries=4),
+    )
+    assert found.done == ["3 levels of 2 points in one node"]
+    assert not {"transpose", "permute", "mul", "sub"} & set(found.calls)
+
+
+def test_levels_that_change_at_run_time(tmp_path):
+    def from_maps(_, fine, coarse, locations, weights):
+        value = torch.cat([each.flatten(2) for each in (fine, coarse)], 2).transpose(1, 2)
+        return attend(
+            value.unflatten(2, (2, 3)), locations, weights, [fine.shape[2:], coarse.shape[2:]]
+        )
+
+    inputs = torch.randn(2, 6, 4, 6), torch.randn(2, 6, 3, 2), *example(LEVELS[:2])[1:]
+    dynamic = (({2: "h", 3: "w"}, {2: "y", 3: "x"}, None, None),)
+    report = opgraft.to_onnx(Model(from_maps), inputs, tmp_path / "m.onnx", dynamic_shapes=dynamic)
+    assert (report.nodes, len(report.checks)) == ({"OpgraftMSDeformAttn": 1}, 4)
+
+
+def second_user(*inputs):
+    kept = []
+    return attend(*inputs, edit=lambda sample: kept.append(sample) or sample), kept[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda *x: attend(*x, align_corners=True), "align_corners=True"),
+        (lambda *x: attend(*x, padding_mode="border"), "padding is not zeros"),
+        (lambda *x: attend(*x, mode="nearest"), "not bilinear"),
+        (second_user, "second user"),
+        (lambda *x: attend(*x, edit=lambda sample: sample + 1), None),
+    ],
+)
+def test_near_misses(function, reason):
+    assert_left(outcome(function), reason)
+
+
+def by_hand(images, grids, weights, dims=-1):
+    samples = [
+        F.grid_sample(*each, align_corners=False) for each in zip(images, grids, strict=True)
+    ]
+    return (torch.cat(samples, -1) * weights).sum(dims)
+
+
+def parts(value, locations, weights):
+    pieces = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in LEVELS], 2)
+    images = [piece.unflatten(2, size) for piece, size in zip(pieces, LEVELS, strict=True)]
+    grids = list(locations.transpose(1, 2).flatten(0, 1).unbind(2))
+    return images, grids, weights.transpose(1, 2).reshape(4, 1, 5, 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda images, grids, w, x: (images, grids[::-1], w), "grids are not the levels"),
+        (lambda images, grids, w, x: (images[::-1], grids, w), "images are not the levels"),
+        (
+            lambda images, grids, w, x: ([i.mT for i in images], grids, w),
+            "images are not the levels",
+        ),
+        (
+            lambda images, grids, w, x: (images, [g.mT for g in grids], w),
+            "grids are not the levels",
+        ),
+        (lambda images, grids, w, x: (images, grids, x[2].reshape(w.shape)), "weights do not come"),
+        (lambda images, grids, w, x: (images, grids, w, -2), "not over levels and points"),
+        (
+            lambda images, grids, w, x: (images, [grids[0][:, :, :1], *grids[1:]], w[..., 1:]),
+            "numbers of points",
+        ),
+    ],
+)
+def test_axes_that_are_mixed_up(change, reason):
+    assert outcome(lambda *x: by_hand(*parts(*x))).calls["ms_deform_attn"] == 1
+    assert_left(outcome(lambda *x: by_hand(*change(*parts(*x), x))), reason)
+
+
+@pytest.mark.parametrize("family", ["deformable_detr", "grounding_dino", "rt_detr", "rt_detr_v2"])
+def test_hugging_face(family):
+    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+
+    def call(value, locations, weights):
+        if family == "rt_detr_v2":
+            flat = locations.flatten(3, 4), weights.flatten(3)
+            return source.multi_scale_deformable_attention_v2(value, LEVELS, *flat, [2, 2, 2])
+        return source.MultiScaleDeformableAttention()(
+            value, None, LEVELS, None, locations, weights, 64
+        )
+
+    assert outcome(call).done == ["3 levels of 2 points in one node"]

@@ -1,0 +1,56 @@
+import pytest
+import torch
+import torchvision
+
+import opgraft
+from opgraft.graph._lower import functional
+from opgraft.graph._rewrites import rewrite
+
+from ..cases import nms
+from .common import Model
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_deform_conv2d(modulated, tmp_path):
+    def forward(m, x):
+        planes = m.offsets(x)
+        return m.conv(x, planes[:, :24], planes[:, 24:].sigmoid() if modulated else None)
+
+    settings = {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 2), "dilation": (1, 3)}
+    conv = torchvision.ops.DeformConv2d(6, 9, groups=3, bias=modulated, **settings)
+    model = Model(forward, conv=conv, offsets=torch.nn.Conv2d(6, 36, **settings))
+    dynamic = (({0: "n", 2: "h", 3: "w"},),)
+    report = opgraft.to_onnx(
+        model, torch.randn(2, 6, 9, 8), tmp_path / "m.onnx", dynamic_shapes=dynamic
+    )
+    assert (report.nodes, len(report.checks)) == ({"OpgraftDeformConv2d": 1}, 4)
+    assert [finding.module for finding in report.rewrites] == ["conv"]
+
+
+def detections():
+    return nms.upright(60, 30).float(), torch.rand(60), torch.randint(3, (60,))
+
+
+@pytest.mark.parametrize(
+    "suppress",
+    [
+        lambda boxes, scores, _: torchvision.ops.nms(boxes, scores, 0.375),
+        lambda *given: torchvision.ops.boxes._batched_nms_coordinate_trick(*given, 0.375),
+    ],
+    ids=["nms", "batched_nms"],
+)
+def test_nms(suppress, tmp_path):
+    def forward(_, boxes, scores, labels):
+        kept = suppress(boxes, scores, labels)
+        return kept, boxes[kept], labels[kept[:5]]
+
+    report = opgraft.to_onnx(
+        Model(forward), detections(), tmp_path / "m.onnx", dynamic_shapes=(({0: "n"},) * 3,)
+    )
+    assert (report.nodes, len(report.checks)) == ({"OpgraftNms": 1}, 4)
+
+
+def test_a_negative_threshold_is_left():
+    model = Model(lambda _, boxes, scores: torchvision.ops.nms(boxes, scores, -1.0))
+    done, (missed,) = rewrite(functional(torch.export.export(model, detections()[:2])))
+    assert (done, missed.detail) == ([], "the IoU threshold is not a constant of at least 0")
