@@ -19,7 +19,6 @@ import opgraft
 from .clients import Grpc, Http, Tensor
 from .servers import PATIENCE, Server, opgraft_serve, opgraft_triton, tritonserver
 
-_ROUNDS = 9
 _TOLERANCE = 1e-4
 _PROTOCOLS: Mapping[str, type[Http | Grpc]] = {"HTTP": Http, "gRPC": Grpc}
 
@@ -30,8 +29,9 @@ class Workload:
     path: Path
     inputs: NDArray[Any]  # sent in turn, along the first axis
     clients: int
+    rounds: int  # short and many, as a shared machine's speed drifts
     requests: int  # in each round
-    settings: Sequence[str]  # flags that both servers get, in turn
+    settings: Sequence[str]  # flags that both servers get, in turn; the first has no batching
     triton_only: Sequence[str]
     target: float | None = None
 
@@ -53,7 +53,9 @@ def small(folder: Path) -> Workload:
     opgraft.to_onnx(_Small().eval(), (clips,), path, dynamic_shapes={"x": {0: "batch"}})
     settings = [f"--threads=1 --max-batch={rows}" for rows in (1, 16, 32)]
     doubled = [f"{flags} --instances=2" for flags in settings]
-    return Workload("Small model", path, clips[:, None].numpy(), 32, 2000, settings, doubled, 1.5)
+    return Workload(
+        "Small model", path, clips[:, None].numpy(), 32, 21, 1000, settings, doubled, 1.5
+    )
 
 
 def demo(folder: Path) -> Workload:
@@ -63,7 +65,7 @@ def demo(folder: Path) -> Workload:
     opgraft.to_onnx(model, (clips,), path, dynamic_shapes={"clips": {0: "batch"}})
     settings = ["--threads=2", "--threads=2 --max-batch=2"]
     doubled = ["--threads=1 --instances=2"]
-    return Workload("Demo model", path, clips[:, None].numpy(), 4, 12, settings, doubled)
+    return Workload("Demo model", path, clips[:, None].numpy(), 4, 5, 16, settings, doubled)
 
 
 @dataclass
@@ -132,24 +134,28 @@ _Entries = Mapping[tuple[str, str], tuple[Server, str]]  # by product and flags,
 async def _measure(work: Workload, traffic: _Traffic, entries: _Entries) -> dict[Any, _Result]:
     results = {key: _Result([], []) for key in entries}
     for server, model in entries.values():
-        await traffic.round(server, model, _Result([], []), work.requests // 4)
-    for _ in range(_ROUNDS):
+        await traffic.round(server, model, _Result([], []), work.requests)
+    for _ in range(work.rounds):
         for key, (server, model) in entries.items():
-            await asyncio.sleep(0.1)  # lets the last rival's threads stop spinning
             await traffic.round(server, model, results[key], work.requests)
     return results
 
 
-def _verdict(work: Workload, results: Mapping[tuple[str, str], _Result]) -> str:
-    ours, theirs = (
-        max((r for (who, _), r in results.items() if who == product), key=lambda r: r.rate)
-        for product in ("opgraft", "Triton")
-    )
-    rate, tail = ours.rate / theirs.rate, ours.milliseconds(99) / theirs.milliseconds(99)
-    text = f"each at its fastest: {rate:.2f} x Triton's requests/s, with {tail:.2f} x its p99"
-    if work.target:
-        text += f" (target >= {work.target}, <= 1)" + " MISSED" * (rate < work.target or tail > 1)
-    return text
+def _verdicts(work: Workload, results: Mapping[tuple[str, str], _Result]) -> Iterator[str]:
+    def fastest(product: str) -> _Result:
+        return max((r for (who, _), r in results.items() if who == product), key=lambda r: r.rate)
+
+    unbatched = work.settings[0]
+    for title, (ours, theirs) in {
+        "neither batching": (results["opgraft", unbatched], results["Triton", unbatched]),
+        "each at its fastest": (fastest("opgraft"), fastest("Triton")),
+    }.items():
+        rate, tail = ours.rate / theirs.rate, ours.milliseconds(99) / theirs.milliseconds(99)
+        text = f"{title}: {rate:.2f} x Triton's requests/s, with {tail:.2f} x its p99"
+        if work.target:
+            missed = rate < work.target or tail > 1
+            text += f" (target >= {work.target}, <= 1){' MISSED' * missed}"
+        yield text
 
 
 def compare(work: Workload, folder: Path) -> Iterator[str]:
@@ -171,4 +177,4 @@ def compare(work: Workload, folder: Path) -> Iterator[str]:
             results = uvloop.run(_measure(work, _Traffic(work, kind), entries))
             lines = [f"{who} {flags}: {result}" for (who, flags), result in results.items()]
             title = f"{work.title}, {protocol}, {work.clients} clients"
-            yield "\n    ".join([title, *lines, _verdict(work, results)])
+            yield "\n    ".join([title, *lines, *_verdicts(work, results)])
