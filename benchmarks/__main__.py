@@ -1,45 +1,82 @@
 """Runs every row that this machine can. Each result is checked before it is timed."""
 
 import argparse
-import dataclasses
 import json
 import logging
 import os
+import subprocess
+import sys
+import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from opgraft._native import library
 
-from . import cpu, gpu, models
+from . import cpu, gpu, models, report, scaling
+
+GROUPS = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
+GROUPS |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
+GROUPS |= scaling.GROUPS | {f"models/{name}": group for name, group in models.GROUPS.items()}
+
+
+def _with_avx2(chosen: list[str]) -> list[dict[str, Any]]:
+    """In another process, as the library picks its instruction set once. Peers keep AVX-512."""
+    names = [name for name in chosen if GROUPS[name] in cpu.KERNELS]
+    if library().cpu != "avx512" or not names:
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", __package__, *names, "--exact", "--out", folder]
+        subprocess.run(command, check=True, env=os.environ | {"OPGRAFT_CPU": "avx2"})
+        rows: list[dict[str, Any]] = json.loads(Path(folder, "rows.json").read_text())["rows"]
+    return rows
 
 
 def main() -> None:
-    groups = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
-    groups |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
-    groups |= {f"models/{name}": group for name, group in models.GROUPS.items()}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"parts of these names: {', '.join(groups)}")
-    parser.add_argument("--json", type=Path, help="also write the rows here")
+    parser.add_argument("only", nargs="*", help=f"parts of these names: {', '.join(GROUPS)}")
+    parser.add_argument("--exact", action="store_true", help="take whole names only")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/bench"),
+        help="the folder for rows.json and chart.svg",
+    )
     options = parser.parse_args()
-    chosen = [name for name in groups if any(part in name for part in options.only or [""])]
+    chosen = [
+        name
+        for name in GROUPS
+        if any(part == name if options.exact else part in name for part in options.only or [""])
+    ]
     if not chosen:
         parser.error(f"no benchmark matches {' '.join(options.only)}")
+    options.out.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)
+    torch.set_num_threads(cpu.THREADS)
+    torch.backends.cudnn.benchmark = True
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    print(f"CPU kernels: {library().cpu}. GPU: {device or 'none, so GPU rows are not measured'}.")
+    title = f"CPU kernels: {library().cpu}, {cpu.THREADS} threads. "
+    title += f"GPU: {device or 'none, so not measured'}."
+    print(f"\n{title}\n{report.HEADER}")
     rows = []
-    for name in chosen:
+    skipped = [name for name in chosen if name.startswith("gpu") and not device]
+    for name in (name for name in chosen if name not in skipped):
         torch.manual_seed(0)
-        for row in groups[name]() if device or not name.startswith("gpu") else ():
-            print(row, flush=True)
-            rows.append(dataclasses.asdict(row))
-    if options.json:
-        options.json.write_text(json.dumps({"cpu": library().cpu, "gpu": device, "rows": rows}))
+        for row in GROUPS[name]():
+            rows.append(row.as_json(name))
+            print(report.table(rows[-1]), flush=True)
+    results = {"cpu": library().cpu, "gpu": device, "rows": rows, "not_measured": skipped}
+    results["rows_with_avx2"] = _with_avx2(chosen)
+    (options.out / "rows.json").write_text(json.dumps(results, indent=1))
+    report.chart(rows, title, options.out / "chart.svg")
+    verdicts = [target["met"] for row in rows for target in row["targets"]]
+    print(f"With {library().cpu}, {sum(verdicts)} of {len(verdicts)} targets are met.")
+    print(f"Wrote rows.json and chart.svg in {options.out}")
 
 
 main()

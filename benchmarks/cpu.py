@@ -1,111 +1,126 @@
-"""Two threads in fp32: our export against the stock one in ONNX Runtime, and eager PyTorch."""
+"""Two threads in fp32: our export beside the stock one in ONNX Runtime, and beside PyTorch."""
 
-import functools
 import itertools
+import subprocess
+import sys
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import opgraft
 from opgraft import ops
 
-from . import plain
-from .timing import Row, Target, on_cpu, require_close
+from . import workloads
+from .report import Row, Target
+from .timing import BUDGET, COPY, DENSE, Run, Timing, on_cpu, summarise
+from .workloads import Workload
 
 THREADS = 2
+STOCK = "the stock export"
 
 
 class _Call(torch.nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any], weights: tuple[Tensor, ...]) -> None:
         super().__init__()
-        self.function = function
+        self.function, self.weights = function, weights
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs, *self.weights)
 
 
-def _compare(
-    ours: Callable[..., Tensor], stock: Callable[..., Tensor], example: tuple[Tensor, ...]
-) -> Callable[..., Row]:
-    """Exports both once. The result times them on any inputs of the example's shapes."""
-    names = [f"input_{i}" for i in range(len(example))]
+def exported(work: Workload, stock: Callable[..., Any] | None = None, kernels: str = "all") -> Run:
+    """Our export of the workload, or torch's of `stock`, ready to run in ONNX Runtime."""
+    names = [f"input_{i}" for i in range(len(work.inputs))]
     with tempfile.TemporaryDirectory() as folder:
-        mine, theirs = Path(folder, "ours.onnx"), Path(folder, "stock.onnx")
-        opgraft.to_onnx(_Call(ours), example, mine, input_names=names, verify=False)
-        torch.onnx.export(_Call(stock).eval(), example, theirs, input_names=names, verbose=False)
-        runners = {
-            "ours": opgraft.load(mine, device="cpu", kernels="all", threads=THREADS),
-            "the stock export": opgraft.load(theirs, device="cpu", threads=THREADS),
-        }
+        path, model = Path(folder, "m.onnx"), _Call(stock or work.ours, work.weights).eval()
+        if stock:
+            torch.onnx.export(model, work.inputs, path, input_names=names, verbose=False)
+        else:
+            opgraft.to_onnx(model, work.inputs, path, input_names=names, verify=False)
+        runner = opgraft.load(path, device="cpu", kernels=kernels, threads=THREADS)
+    feeds = {name: tensor.numpy() for name, tensor in zip(names, work.inputs, strict=True)}
+    return partial(runner.run, feeds)
 
-    def measure(name: str, inputs: tuple[Tensor, ...], at_least: float | None) -> Row:
-        feeds = {key: tensor.numpy() for key, tensor in zip(names, inputs, strict=True)}
-        rivals = {key: functools.partial(runner.run, feeds) for key, runner in runners.items()}
-        require_close(*(next(iter(run().values())) for run in rivals.values()), 1e-5)
-        return Row(name, on_cpu(rivals), [Target("the stock export", at_least=at_least)])
 
-    return measure
+def copy_of(tensor: Tensor) -> Run:
+    return partial(torch.zeros_like(tensor).copy_, tensor)
+
+
+def _compiled(work: Workload) -> dict[str, Run]:
+    torch.compiler.reset()
+    run = partial(torch.compile(work.peer), *work.arguments)
+    run()
+    return {"torch.compile": run}
+
+
+def _row(
+    work: Workload, at_least: float | None, others: dict[str, Run], tolerance: float = 1e-5
+) -> Row:
+    """Our own body is a rival too, as `kernels="auto"` has to choose between the two."""
+    rivals = {
+        "ours": exported(work),
+        "ours, as its body": exported(work, kernels="none"),
+        STOCK: exported(work, work.peer),
+    }
+    return Row(work.name, on_cpu(rivals | others, tolerance), [Target(STOCK, at_least=at_least)])
+
+
+def _memory_bound(work: Workload, at_least: float | None) -> Iterator[Row]:
+    yield _row(work, at_least, _compiled(work) | {COPY: copy_of(work.inputs[0])})
 
 
 def tin_shift() -> Iterator[Row]:
-    inputs = (torch.randn(8, 8, 64, 3136), torch.randint(-2, 3, (8, 4)))
-    yield _compare(ops.tin_shift, plain.tin_shift, inputs)("TIN shift [8,8,64,3136]", inputs, 5)
+    return _memory_bound(workloads.tin_shift(8, 8, 64, 3136), 5)
 
 
 def interlace() -> Iterator[Row]:
-    inputs = (torch.randn(8, 8, 64, 3136), torch.randn(8, 4), torch.rand(8, 8, 4))
-    measure = _compare(ops.temporal_interlace, plain.temporal_interlace, inputs)
-    yield measure("Interlace [8,8,64,3136]", inputs, None)
+    return _memory_bound(workloads.interlace(8, 8, 64, 3136), None)
 
 
 def norm() -> Iterator[Row]:
-    inputs = (torch.randn(16, 256, 56, 56), torch.randn(16, 256, 56, 56))
-    state = [torch.randn(256), torch.rand(256) + 0.5, torch.randn(256), torch.randn(256)]
-    measure = _compare(
-        lambda x, residual: ops.batch_norm(x, *state, residual=residual, activation="relu"),
-        lambda x, residual: plain.norm_add_relu(x, residual, *state),
-        inputs,
-    )
-    yield measure("Norm + residual + ReLU [16,256,56,56]", inputs, 1.5)
+    return _memory_bound(workloads.norm(16, 256, 56, 56), 1.5)
+
+
+def first_of(function: Callable[..., Any], *args: Any) -> Run:
+    return lambda: function(*args)[0]
 
 
 def norm_training() -> Iterator[Row]:
     """Eager, beside torch's own CPU kernels."""
-    torch.set_num_threads(THREADS)
     for shape, last in itertools.product([(16, 256, 56, 56), (64, 2048, 7, 7)], (False, True)):
         x = torch.randn(shape).contiguous(
             memory_format=torch.channels_last if last else torch.contiguous_format
         )
         grad, weight, bias = torch.randn_like(x), torch.randn(shape[1]), torch.randn(shape[1])
-        native = functools.partial(
-            torch.native_batch_norm, x, weight, bias, None, None, True, 0.1, 1e-5
-        )
-        saved = native()[1:]
-        settings = (weight, None, None, *saved, True, 1e-5, [True] * 3)
+        forward = (x, weight, bias, None, None, True, 0.1, 1e-5)
+        saved = torch.native_batch_norm(*forward)[1:]
+        backward = (grad, x, weight, None, None, *saved, True, 1e-5, [True] * 3)
         for name, ours, theirs in [
-            ("forward", functools.partial(ops.batch_norm_forward, x, weight, bias), native),
+            (
+                "forward",
+                first_of(ops.batch_norm_forward, x, weight, bias),
+                first_of(torch.native_batch_norm, *forward),
+            ),
             (
                 "backward",
-                functools.partial(ops.batch_norm_backward, grad, x, weight, *saved),
-                functools.partial(torch.ops.aten.native_batch_norm_backward, grad, x, *settings),
+                first_of(ops.batch_norm_backward, grad, x, weight, *saved),
+                first_of(torch.ops.aten.native_batch_norm_backward, *backward),
             ),
         ]:
-            require_close(ours()[0], theirs()[0], 1e-4)
             title = f"Norm training {name} {list(shape)}{' channels-last' * last}"
-            yield Row(title, on_cpu({"ours": ours, "torch": theirs}), [Target("torch")])
+            yield Row(title, on_cpu({"ours": ours, "torch": theirs, COPY: x.clone}, 1e-4))
 
 
 def masked_conv() -> Iterator[Row]:
-    x, weight, bias = torch.randn(1, 256, 100, 168), torch.randn(80, 256, 3, 3), torch.randn(80)
-    measure = _compare(
-        lambda x, mask: ops.masked_conv2d(x, mask, weight, bias, padding=1),
-        lambda x, mask: plain.masked_conv2d(x, mask, weight, bias),
-        (x, plain.make_mask(100, 168, 0.1)),
-    )
+    """The stock export is a dense convolution, so it is also the hardware's limit."""
     for active, blobs, at_least in [
         (0.01, False, None),
         (0.1, False, 4),
@@ -113,22 +128,77 @@ def masked_conv() -> Iterator[Row]:
         (0.3, False, None),
         (1.0, False, 0.7),
     ]:
-        name = f"Masked conv 256>80 3x3 on 100x168, {active:.0%} active{' in blobs' * blobs}"
-        yield measure(name, (x, plain.make_mask(100, 168, active, blobs)), at_least)
+        yield _row(
+            workloads.masked_conv(1, 256, 100, 168, active=active, blobs=blobs), at_least, {}
+        )
+
+
+def attention() -> Iterator[Row]:
+    for queries, at_least in ((5600, 6), (300, None)):
+        work = workloads.attention(1, 32, 50, 84, queries)
+        yield _row(work, at_least, _compiled(work) | {COPY: copy_of(work.inputs[0])})
+
+
+def deform_conv() -> Iterator[Row]:
+    work = workloads.deform_conv(1, 256, 50, 84)
+    dense = exported(replace(work, inputs=work.inputs[:1]), partial(F.conv2d, padding=1))
+    yield _row(work, 1, {"torchvision": partial(work.peer, *work.arguments), DENSE: dense})
+
+
+def nms() -> Iterator[Row]:
+    for count in (1000, 10_000, 30_000):
+        work = workloads.nms(count)
+        yield _row(work, 1, {"torchvision": partial(work.peer, *work.arguments)}, 0)
+
+
+def rotated_iou() -> Iterator[Row]:
+    work = workloads.rotated_iou(2000, 200)
+    rivals = {
+        "ours": exported(work),
+        "ours, as its body": exported(work, kernels="none"),
+        "Shapely": partial(work.peer, *work.arguments),
+    }
+    yield Row(work.name, on_cpu(rivals))
 
 
 def call_overhead() -> Iterator[Row]:
     """The whole time of an eager call on a few elements."""
     x, shift, one = torch.randn(1, 2, 2, 4), torch.ones(1, 2, dtype=torch.int32), torch.ones(2)
     mask, weight = torch.zeros(1, 2, 4, dtype=torch.bool), torch.randn(2, 2, 1, 1)
+    offset, gate, boxes = torch.ones(1, 2), torch.ones(1, 2, 2), torch.ones(2, 5)
+    levels, at = (shift.new_tensor([[1, 2]]), shift.new_zeros(1)), torch.rand(1, 1, 2, 1, 1, 2)
+    weights = torch.rand(1, 1, 2, 1, 1)
     calls = {
         "tin_shift": lambda: ops.tin_shift(x, shift),
+        "temporal_interlace": lambda: ops.temporal_interlace(x, offset, gate),
         "batch_norm": lambda: ops.batch_norm(x, one, one, one, one),
         "masked_conv2d": lambda: ops.masked_conv2d(x, mask, weight, one),
+        "ms_deform_attn": lambda: ops.ms_deform_attn(x, *levels, at, weights),
+        "deform_conv2d": lambda: ops.deform_conv2d(x, x, weight, one),
+        "nms_padded": lambda: ops.nms_padded(boxes, one, 0.5, 2),
+        "box_iou_rotated": lambda: ops.box_iou_rotated(boxes, boxes),
     }
     for name, call in calls.items():
-        seconds = min(timeit.repeat(call, number=1000, repeat=9)) / 1000
-        yield Row(f"Eager {name} call", {"ours": seconds, "20 us": 20e-6}, [Target("20 us", 1)])
+        ours = summarise([each / 1000 for each in timeit.repeat(call, number=1000, repeat=15)])
+        yield Row(f"Eager {name} call", {"ours": ours, BUDGET: Timing(20e-6)}, [Target(BUDGET, 1)])
 
 
-GROUPS = [tin_shift, interlace, norm, norm_training, masked_conv, call_overhead]
+def start_up() -> Iterator[Row]:
+    command = [sys.executable, "-m", "opgraft", "--help"]
+    run = partial(subprocess.run, command, check=True, capture_output=True)
+    ours = summarise(timeit.repeat(run, number=1, repeat=9))
+    yield Row("opgraft --help", {"ours": ours, BUDGET: Timing(0.3)}, [Target(BUDGET, 1)])
+
+
+KERNELS = [
+    tin_shift,
+    interlace,
+    norm,
+    norm_training,
+    masked_conv,
+    attention,
+    deform_conv,
+    nms,
+    rotated_iou,
+]
+GROUPS = [*KERNELS, call_overhead, start_up]

@@ -1,64 +1,96 @@
 """PyTorch on a GPU in fp16 and fp32, by graph replay with a cold cache."""
 
+import importlib
+import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opgraft import ops
 
-from . import plain
-from .timing import Row, Target, on_gpu, require_close
+from . import workloads
+from .cpu import copy_of, first_of
+from .report import Row, Target
+from .timing import COPY, DENSE, Run, on_gpu
+from .workloads import Workload
 
 TOLERANCES = {torch.float16: 4e-3, torch.float32: 2e-3}  # both sides round, and fp32 may be TF32
 CLIPS = [(8, 8, 64, 3136), (32, 8, 256, 196), (32, 8, 512, 49), (32, 16, 64, 3136)]
 MAPS = [(64, 256, 56, 56), (64, 1024, 14, 14), (256, 2048, 7, 7), (2, 64, 400, 672)]
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 CONVOLUTIONS = [(256, 3, 200, 336), (80, 3, 100, 168), (80, 1, 100, 168)]
+MMCV = "mmcv's kernel"
 
-randn = partial(torch.randn, device="cuda")
+
+def _mmcv(make: Callable[[Any], Run]) -> dict[str, Run]:
+    """A rival made from `mmcv.ops`, where a compiled mmcv is installed."""
+    compiled = importlib.util.find_spec("mmcv") and importlib.util.find_spec("mmcv._ext")
+    return {MMCV: make(importlib.import_module("mmcv.ops"))} if compiled else {}
 
 
-def against_copy(
-    name: str, x: Tensor, ours: Callable[[], Tensor], peer: Callable[[], Tensor], at_most: float
-) -> Row:
-    require_close(ours(), peer(), TOLERANCES[x.dtype])
+def _in_layout(work: Workload, layout: str) -> Workload:
+    inputs, weights = (
+        tuple(t.contiguous(memory_format=LAYOUTS[layout]) if t.dim() == 4 else t for t in tensors)
+        for tensors in (work.inputs, work.weights)
+    )
+    return replace(work, name=f"{work.name} {layout}", inputs=inputs, weights=weights)
+
+
+def _compiled(work: Workload) -> Run:
     torch.compiler.reset()
-    copy = partial(torch.empty_like(x).copy_, x)
-    times = on_gpu({"ours": ours, "a copy": copy, "torch.compile": torch.compile(lambda: peer())})
-    allowance = 2e-6 if times["a copy"] < 10e-6 else 0
-    targets = [Target("a copy", at_most, allowance=allowance), Target("torch.compile", at_least=1)]
-    return Row(f"{name} {list(x.shape)} {x.dtype}", times, targets)
+    return partial(torch.compile(work.peer, mode="max-autotune-no-cudagraphs"), *work.arguments)
+
+
+def _row(work: Workload, peers: dict[str, Run], targets: list[Target], graphs: bool = True) -> Row:
+    """Of peers whose names differ only after a comma, the fastest counts."""
+    rivals = {"ours": partial(work.ours, *work.arguments)} | peers
+    limits = [name for name in peers if name.startswith(DENSE)]
+    timings = on_gpu(rivals, TOLERANCES[work.inputs[0].dtype], limits, graphs)
+    best = {
+        name.partition(",")[0]: each
+        for name, each in sorted(timings.items(), key=lambda item: -item[1].seconds)
+    }
+    if COPY in best and best[COPY].seconds < 10e-6:
+        targets = [
+            replace(each, allowance=2e-6) if each.rival == COPY else each for each in targets
+        ]
+    return Row(
+        work.name + ", eager" * (not graphs),
+        dict(reversed(best.items())),
+        [each for each in targets if each.rival in best],
+    )
+
+
+def _memory_bound(work: Workload, at_most: float, others: dict[str, Run]) -> Row:
+    peers = {COPY: copy_of(work.inputs[0]), "torch.compile": _compiled(work)} | others
+    return _row(work, peers, [Target(COPY, at_most), Target("torch.compile", at_least=1)])
 
 
 def tin_shift() -> Iterator[Row]:
     for shape, dtype in itertools.product(CLIPS, TOLERANCES):
-        args = (randn(shape, dtype=dtype), torch.randint(-2, 3, (shape[0], 4), device="cuda"))
-        ours, peer = partial(ops.tin_shift, *args), partial(plain.tin_shift, *args)
-        yield against_copy("TIN shift", args[0], ours, peer, 1.1)
+        work = workloads.tin_shift(*shape).on_gpu(dtype)
+        given = work.inputs[0], work.inputs[1].int()
+        yield _memory_bound(work, 1.1, _mmcv(lambda m, given=given: partial(m.tin_shift, *given)))
 
 
 def interlace() -> Iterator[Row]:
     for shape, dtype in itertools.product(CLIPS, TOLERANCES):
-        args = (randn(shape, dtype=dtype), randn(shape[0], 4), randn(*shape[:2], 4))
-        ours, peer = (
-            partial(ops.temporal_interlace, *args),
-            partial(plain.temporal_interlace, *args),
-        )
-        yield against_copy("Interlace", args[0], ours, peer, 1.2)
+        yield _memory_bound(workloads.interlace(*shape).on_gpu(dtype), 1.2, {})
 
 
 def norm() -> Iterator[Row]:
     for shape, dtype, layout, add in itertools.product(MAPS, TOLERANCES, LAYOUTS, (False, True)):
-        x = randn(shape, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
-        residual = torch.randn_like(x) if add else None
-        state = [randn(shape[1]), randn(shape[1]).exp(), randn(shape[1]), randn(shape[1])]
-        ours = partial(ops.batch_norm, x, *state, residual=residual, activation="relu")
-        peer = partial(plain.norm_add_relu, x, residual, *state)
-        name = f"Norm{' + residual' * add} + ReLU, {layout}"
-        yield against_copy(name, x, ours, peer, 1.65 if add else 1.1)
+        work = _in_layout(workloads.norm(*shape, residual=add).on_gpu(dtype), layout)
+        work.weights = tuple(each.float() for each in work.weights)  # as cuDNN wants them
+        yield _memory_bound(
+            work, 1.65 if add else 1.1, {"cuDNN": partial(work.peer, *work.arguments)}
+        )
 
 
 def _torchs_sync_forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -72,32 +104,31 @@ def _torchs_sync_backward(grad: Tensor, x: Tensor, count: Tensor, *saved: Tensor
 
 def norm_training() -> Iterator[Row]:
     for shape, dtype, layout in itertools.product(MAPS, TOLERANCES, LAYOUTS):
-        x = randn(shape, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
-        grad, weight, bias = torch.randn_like(x), randn(shape[1]), randn(shape[1])
+        x = torch.randn(shape, dtype=dtype, device="cuda").contiguous(memory_format=LAYOUTS[layout])
+        grad, (weight, bias) = torch.randn_like(x), torch.randn(2, shape[1], device="cuda")
         count = torch.tensor([x.numel() // shape[1]], dtype=torch.int32, device="cuda")
-        cudnn = partial(torch.cudnn_batch_norm, x, weight, bias, None, None, True, 0.1, 1e-5)
-        _, mean, invstd, reserve = cudnn()
+        settings = (x, weight, bias, None, None, True, 0.1, 1e-5)
+        _, mean, invstd, reserve = torch.cudnn_batch_norm(*settings)
         forward = {
-            "ours": partial(ops.batch_norm_forward, x, weight, bias),
-            "cuDNN": cudnn,
+            "ours": first_of(ops.batch_norm_forward, x, weight, bias),
+            "cuDNN": first_of(torch.cudnn_batch_norm, *settings),
             "torch's SyncBatchNorm": partial(_torchs_sync_forward, x, weight, bias),
         }
         saved = (weight, None, None, mean, invstd, 1e-5, reserve)
         backward = {
-            "ours": partial(ops.batch_norm_backward, grad, x, weight, mean, invstd),
-            "cuDNN": partial(torch.ops.aten.cudnn_batch_norm_backward, x, grad, *saved),
+            "ours": first_of(ops.batch_norm_backward, grad, x, weight, mean, invstd),
+            "cuDNN": first_of(torch.ops.aten.cudnn_batch_norm_backward, x, grad, *saved),
             "torch's SyncBatchNorm": partial(
                 _torchs_sync_backward, grad, x, count, mean, invstd, weight
             ),
         }
         for name, rivals, at_most in (("forward", forward, 1.7), ("backward", backward, 2.8)):
-            require_close(rivals["ours"]()[0], rivals["cuDNN"]()[0], TOLERANCES[dtype])
             targets = [
-                Target("a copy", at_most),
+                Target(COPY, at_most),
                 *(Target(peer, at_least=1) for peer in list(rivals)[1:]),
             ]
-            times = on_gpu(rivals | {"a copy": partial(torch.empty_like(x).copy_, x)})
-            yield Row(f"Norm training {name}, {layout} {list(shape)} {dtype}", times, targets)
+            timings = on_gpu(rivals | {COPY: copy_of(x)}, TOLERANCES[dtype])
+            yield Row(f"Norm training {name} {list(shape)} {dtype} {layout}", timings, targets)
 
 
 def _by_columns(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -109,44 +140,80 @@ def _by_columns(x: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Tensor
 
 
 def masked_conv() -> Iterator[Row]:
-    torch.backends.cudnn.benchmark = True
     masks = [(0, False), *itertools.product((0.01, 0.1, 0.3), (False, True)), (1, False)]
     for layer, dtype, (active, blobs) in itertools.product(CONVOLUTIONS, TOLERANCES, masks):
-        outputs, size, height, width = layer
-        x, mask = (
-            randn(1, 256, height, width, dtype=dtype),
-            plain.make_mask(height, width, active, blobs).cuda(),
-        )
-        weight, bias = (
-            randn(outputs, 256, size, size, dtype=dtype) / 16,
-            randn(outputs, dtype=dtype),
-        )
-        last_x, last_weight = (t.contiguous(memory_format=torch.channels_last) for t in (x, weight))
-        ours = partial(ops.masked_conv2d, x, mask, weight, bias, padding=size // 2)
-        rivals = {
-            "ours": ours,
-            "ours channels-last": partial(
-                ops.masked_conv2d, last_x, mask, weight, bias, padding=size // 2
-            ),
-            "NCHW": partial(plain.masked_conv2d, x, mask, weight, bias),
-            "channels-last": partial(plain.masked_conv2d, last_x, mask, last_weight, bias),
+        outputs, size, *plane = layer
+        work = workloads.masked_conv(
+            1, 256, *plane, outputs=outputs, size=size, active=active, blobs=blobs
+        ).on_gpu(dtype)
+        peers = {
+            f"cuDNN, {layout}": partial(work.peer, *_in_layout(work, layout).arguments)
+            for layout in LAYOUTS
         }
-        for key in ("ours", "ours channels-last"):
-            require_close(rivals[key](), rivals["NCHW"](), TOLERANCES[dtype])
-        times = on_gpu(rivals)
-        times["dense cuDNN"] = min(times.pop("NCHW"), times.pop("channels-last"))
-        target = Target("dense cuDNN", at_most=2 if active == 1 else None)
-        target.at_least = 2.5 if active == 0.1 and layer == CONVOLUTIONS[0] else None
-        name = f"Masked conv 256>{outputs} {size}x{size} on {height}x{width} {dtype}, "
-        name += f"{active:.0%} active{' in blobs' * blobs}"
-        yield Row(name, times, [target])
+        at_least = 2.5 if active == 0.1 and layer == CONVOLUTIONS[0] else None
+        yield _row(work, peers, [Target("cuDNN", 2 if active == 1 else None, at_least)])
         if active <= 0.3:
-            rivals = {"ours": ours, "im2col + GEMM": partial(_by_columns, x, mask, weight, bias)}
-            yield Row(
-                f"{name}, eager",
-                on_gpu(rivals, graphs=False),
-                [Target("im2col + GEMM", at_least=3)],
+            peers = {"im2col + GEMM": partial(_by_columns, *work.arguments)}
+            peers |= _mmcv(
+                lambda m, given=(*work.arguments, size // 2): partial(m.masked_conv2d, *given)
             )
+            yield _row(work, peers, [Target(name, at_least=3) for name in peers], graphs=False)
 
 
-GROUPS = [tin_shift, interlace, norm, norm_training, masked_conv]
+def attention() -> Iterator[Row]:
+    for queries, dtype in itertools.product((300, 22_323), TOLERANCES):
+        work = workloads.attention(2, 32, 100, 168, queries).on_gpu(dtype)
+        given = (work.inputs[0], *work.weights, *work.inputs[1:], 64)
+        peers = {
+            "grid_sample": partial(work.peer, *work.arguments),
+            "torch.compile": _compiled(work),
+            COPY: copy_of(work.inputs[0]),
+        }
+        peers |= _mmcv(
+            lambda m, given=given: partial(
+                m.multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply, *given
+            )
+        )
+        yield _row(work, peers, [Target("grid_sample", at_least=8), Target(MMCV, at_least=2)])
+
+
+def deform_conv() -> Iterator[Row]:
+    for shape, dtype in itertools.product([(1, 256, 100, 168), (8, 256, 50, 84)], TOLERANCES):
+        work = workloads.deform_conv(*shape).on_gpu(dtype)
+        peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
+        for layout in LAYOUTS:
+            x, _, _, *weights = _in_layout(work, layout).arguments
+            peers[f"{DENSE}, {layout}"] = partial(F.conv2d, x, *weights, padding=1)
+        peers |= _mmcv(
+            lambda m, given=work.arguments: partial(m.modulated_deform_conv2d, *given, 1, 1)
+        )
+        targets = [Target("torchvision", at_least=3), Target(DENSE, 3)]
+        yield _row(work, peers, targets if dtype == torch.float16 else [])
+
+
+def nms() -> Iterator[Row]:
+    """Both sides wait for the number of kept boxes, so neither can be captured."""
+    for count, dtype in itertools.product((1000, 5000, 30_000), TOLERANCES):
+        work = workloads.nms(count).on_gpu(dtype)
+        peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
+        yield _row(work, peers, [Target("torchvision", at_least=2)], graphs=False)
+
+
+def rotated_iou() -> Iterator[Row]:
+    work = workloads.rotated_iou(20_000, 200).on_gpu(torch.float32)
+    peers = {"Shapely": partial(work.peer, *work.arguments)}
+    peers |= _mmcv(lambda m: partial(m.box_iou_rotated, *work.inputs))
+    yield _row(work, peers, [], graphs=False)
+
+
+GROUPS = [
+    tin_shift,
+    interlace,
+    norm,
+    norm_training,
+    masked_conv,
+    attention,
+    deform_conv,
+    nms,
+    rotated_iou,
+]

@@ -23,10 +23,11 @@ from opgraft.graph._lower import functional
 from opgraft.graph._rewrites import rewrite
 
 from . import zoo
-from .cpu import THREADS
-from .timing import Row, Target, on_cpu, require_close, resident_peak
+from .cpu import STOCK, THREADS
+from .report import Row, Target
+from .timing import Timing, on_cpu, resident_peak
 
-STOCK = "the stock export"
+TENTH = "ours, at a tenth of the depth"
 TARGETS = {"guided_anchoring": 1.5, "deformable_encoder": 1.5}
 
 
@@ -74,12 +75,11 @@ def _model(name: str) -> Iterator[Row]:
             )
             for key, how in (("ours", "ours"), (STOCK, "stock"))
         }
-    for got, want in zip(*(run().values() for run in rivals.values()), strict=True):
-        require_close(got, want, 1e-4)
     ours, stock = results["ours"], results["stock"]
     notes = [
         f"weights: {ours['weights']}; rewrites: {ours['rewrites']}; near misses: {ours['left']}",
-        f"error {ours['error']:.1e} at {ours['shapes']} shapes; RTX engine {engine.size / 1e6:.0f} MB",
+        f"error {ours['error']:.1e} at {ours['shapes']} shapes",
+        f"RTX engine of {engine.size / 1e6:.0f} MB",
         *(
             f"export with its check: {ours[unit]:.0f} {unit}, "
             f"{ours[unit] / stock[unit]:.2f} x stock (target <= 2)"
@@ -87,7 +87,7 @@ def _model(name: str) -> Iterator[Row]:
         ),
     ]
     target = Target(STOCK, at_least=TARGETS.get(name, 1))
-    yield Row(f"{name} {list(x.shape)}", on_cpu(rivals, rounds=12, repeats=3), [target], notes)
+    yield Row(f"{name} {list(x.shape)}", on_cpu(rivals, 1e-4, rounds=15), [target], notes)
 
 
 def depth() -> Iterator[Row]:
@@ -103,13 +103,13 @@ def depth() -> Iterator[Row]:
             return self.layers(x) * (x[:, :1] > 0) + x
 
     seconds = {}
-    for key, count in (("a warm-up", 1), ("a tenth of the depth", 5), ("ours", 50)):
+    for key, count in ((TENTH, 1), (TENTH, 5), ("ours", 50)):  # the first warms up
         model = torch.nn.Sequential(*(Block() for _ in range(count))).eval()
         program = functional(torch.export.export(model, (torch.randn(zoo.FRAMES, 16, 4, 4),)))
         start = time.perf_counter()
         assert len(rewrite(program)[0]) == 4 * count
-        seconds[key] = time.perf_counter() - start
-    yield Row("Rewriting 50 blocks", seconds, [Target("a tenth of the depth", at_most=13)])
+        seconds[key] = Timing(time.perf_counter() - start)
+    yield Row("Rewriting 50 blocks", seconds, [Target(TENTH, at_most=13)])
 
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {

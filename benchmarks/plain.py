@@ -1,5 +1,9 @@
 """The operators in plain PyTorch, as users would write them without opgraft."""
 
+from typing import Any
+
+import numpy as np
+import shapely
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -51,6 +55,27 @@ def ms_deform_attn(
         3
     )
     return total.view(batch, heads * channels, -1).transpose(1, 2).contiguous()
+
+
+def box_iou_rotated(first: Tensor, second: Tensor) -> Tensor:
+    """Shapely clips only the pairs that its spatial index finds."""
+
+    def polygons(boxes: Tensor) -> Any:
+        x, y, w, h, angle = boxes.cpu().double().T[:, :, None]
+        turns = torch.polar(torch.ones_like(angle), angle)
+        corners = (
+            x
+            + 1j * y
+            + turns * (w * torch.tensor([1, -1, -1, 1]) + h * torch.tensor([1j, 1j, -1j, -1j])) / 2
+        )
+        return shapely.polygons(torch.view_as_real(corners).numpy())
+
+    a, b = polygons(first), polygons(second)
+    rows, columns = shapely.STRtree(b).query(a)
+    common = shapely.area(shapely.intersection(a[rows], b[columns]))
+    result = np.zeros((len(a), len(b)))
+    result[rows, columns] = common / (shapely.area(a)[rows] + shapely.area(b)[columns] - common)
+    return torch.from_numpy(result).to(first)
 
 
 def make_mask(height: int, width: int, active: float, blobs: bool = False) -> Tensor:

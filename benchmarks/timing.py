@@ -1,86 +1,114 @@
-"""Times rivals in turn, so that drift in the machine's speed reaches them all alike."""
+"""Checks rivals against ours, then times them in turn, so that drift reaches them all alike."""
 
+import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-Rivals = Mapping[str, Callable[[], object]]
+Run = Callable[[], object]
+Rivals = Mapping[str, Run]
 
+COPY, DENSE, BUDGET = "a copy", "a dense convolution", "the budget"
+LIMITS = (COPY, DENSE, BUDGET)  # these show what is possible or allowed, and give no result of ours
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2 cache
 
 
-@dataclass
-class Target:
-    """Either ours / rival <= `at_most`, or rival / ours >= `at_least`."""
-
-    rival: str
-    at_most: float | None = None
-    at_least: float | None = None
-    allowance: float = 0.0  # seconds taken off ours
-
-    def judge(self, times: Mapping[str, float]) -> str:
-        ours, theirs = times["ours"], times[self.rival]
-        if self.at_most:
-            met = ours - self.allowance <= self.at_most * theirs
-            text = f"{ours / theirs:.2f} x the time of {self.rival} (target <= {self.at_most})"
-        else:
-            met = theirs / ours >= (self.at_least or 0)
-            target = f" (target >= {self.at_least})" if self.at_least else ""
-            text = f"{theirs / ours:.2f} x as fast as {self.rival}{target}"
-        return text + ("" if met else " MISSED")
+class Timing(NamedTuple):
+    seconds: float  # the median
+    spread: float = 0.0  # the interquartile range, as a share of the median
+    peak: int = 0  # bytes that a first call adds, its outputs included
 
 
-@dataclass
-class Row:
-    name: str
-    seconds: dict[str, float]
-    targets: list[Target] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        times = ", ".join(f"{name} {value * 1e3:.3g} ms" for name, value in self.seconds.items())
-        verdicts = [f"    {target.judge(self.seconds)}" for target in self.targets]
-        return "\n".join(
-            [f"{self.name}: {times}", *verdicts, *(f"    {note}" for note in self.notes)]
-        )
+def summarise(samples: list[float], peak: int = 0) -> Timing:
+    low, median, high = statistics.quantiles(samples, n=4)
+    return Timing(median, (high - low) / median, peak)
 
 
-def require_close(got: object, want: object, tolerance: float) -> None:
+def require_close(name: str, got: object, want: object, tolerance: float) -> None:
     """A wrong result is not worth timing."""
-    got, want = (torch.as_tensor(value).double() for value in (got, want))
-    if not (got - want).norm() <= tolerance * want.norm():
-        raise AssertionError(f"relative error {(got - want).norm() / want.norm():.1e}")
+    for pair in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        ours, theirs = (torch.as_tensor(value).double() for value in pair)
+        if ours.shape != theirs.shape or not (ours - theirs).norm() <= tolerance * theirs.norm():
+            raise AssertionError(f"our result differs from that of {name} by more than {tolerance}")
 
 
-def on_cpu(rivals: Rivals, rounds: int = 7, repeats: int = 5) -> dict[str, float]:
+def resident_peak() -> int:
+    """This process's most bytes. getrusage would report its parent's, where that is more."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _on_host(run: Run) -> tuple[object, int]:
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    before = resident_peak()
+    return run(), resident_peak() - before
+
+
+def _on_device(run: Run) -> tuple[object, int]:
+    run()  # compiles and autotunes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return run(), torch.cuda.max_memory_allocated() - before
+
+
+def _checked_peaks(
+    rivals: Rivals,
+    first_call: Callable[[Run], tuple[object, int]],
+    tolerance: float,
+    unchecked: Collection[str],
+) -> dict[str, int]:
+    peaks = {}
+    ours, peaks["ours"] = first_call(rivals["ours"])
+    for name in rivals.keys() - {"ours"}:
+        theirs, peaks[name] = first_call(rivals[name])
+        if name not in (*LIMITS, *unchecked):
+            require_close(name, ours, theirs, tolerance)
+    return peaks
+
+
+def on_cpu(
+    rivals: Rivals,
+    tolerance: float = 1e-5,
+    unchecked: Collection[str] = (),
+    rounds: int = 7,
+    seconds: float = 0.15,
+) -> dict[str, Timing]:
+    """In each round a rival runs for about `seconds`, and at least once after warming up."""
+    peaks = _checked_peaks(rivals, _on_host, tolerance, unchecked)
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
             time.sleep(0.1)  # lets the last rival's threads stop spinning
             run()
-            for _ in range(repeats):
-                start = time.perf_counter()
+            end = time.perf_counter() + seconds
+            while (start := time.perf_counter()) < end:
                 run()
                 samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return {name: summarise(values, peaks[name]) for name, values in samples.items()}
 
 
-def _replay_of(run: Callable[[], object]) -> Callable[[], object]:
+def _replay_of(run: Run) -> Run:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
     return graph.replay
 
 
-def on_gpu(rivals: Rivals, graphs: bool = True, rounds: int = 30) -> dict[str, float]:
-    """With a cold cache. `graphs=False` is for a rival that cannot be captured."""
-    for run in [*rivals.values()] * 3:
-        run()
+def on_gpu(
+    rivals: Rivals,
+    tolerance: float,
+    unchecked: Collection[str] = (),
+    graphs: bool = True,
+    rounds: int = 30,
+) -> dict[str, Timing]:
+    """With a cold cache. `graphs=False` is for a row with a rival that cannot be captured."""
+    peaks = _checked_peaks(rivals, _on_device, tolerance, unchecked)
     torch.cuda.synchronize()
     runs = {name: _replay_of(run) if graphs else run for name, run in rivals.items()}
     # Reading evicts without leaving dirty lines for the next kernel to write back.
@@ -97,9 +125,4 @@ def on_gpu(rivals: Rivals, graphs: bool = True, rounds: int = 30) -> dict[str, f
             end.record()
             end.synchronize()
             samples[name].append(start.elapsed_time(end) / 1e3)
-    return {name: statistics.median(values) for name, values in samples.items()}
-
-
-def resident_peak() -> int:
-    """This process's most bytes. getrusage would report its parent's, where that is more."""
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return {name: summarise(values, peaks[name]) for name, values in samples.items()}

@@ -91,7 +91,7 @@ def _deformable(model: nn.Module) -> nn.Module:
 def _deformable_detr(small: bool) -> Any:
     import transformers
 
-    shrunk = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 5}
+    shrunk = {"d_model": 64, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "num_queries": 5}
     shrunk |= {"encoder_layers": 1, "decoder_layers": 2}
     stages = {"embedding_size": 8, "hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4}
     backbone = transformers.ResNetConfig(out_indices=[2, 3, 4], **(stages if small else {}))

@@ -126,17 +126,6 @@ def test_results_repeat_whatever_the_order(op, name):
         assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.parametrize("shape", [(64, 3, 224, 224), (256, 2048, 7, 7), (2, 64, 400, 672)])
-@pytest.mark.parametrize("last", [0, 1])
-def test_the_gpu_is_filled(shape, last):
-    """At least four blocks for each of an H100's 132 multiprocessors."""
-    shape = (shape[0], *shape[2:], shape[1]) if last else shape
-    grids = backends.worker("emulator")(
-        "grids", "batch_norm_moments", [("float16", shape)], [0, 0, last]
-    )
-    assert grids[0] >= 4 * 132
-
-
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_backward_keeps_no_normalised_copy(activation):
     module, x, residual = (

@@ -93,7 +93,7 @@ def launch(name, arrays, attrs, cuda, misalign=False, tf32=False, **settings):
 
 
 def grids(name, specs, attrs):
-    """The blocks in each launch of a call that fills no memory. No kernel runs."""
+    """The blocks in a call's first launches on an H100. No kernel runs."""
     state, op = reset(), library.ops[name]
     state.dry_run = 1
     pointers = [256] * (len(op.inputs) + len(op.outputs))

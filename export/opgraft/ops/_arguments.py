@@ -10,7 +10,9 @@ IntPair = int | Sequence[int]
 
 def pair(op: str, name: str, value: IntPair) -> list[int]:
     """Height and width, from one number or two."""
-    values = list(value) if isinstance(value, Sequence) else [value]
+    if type(value) is int:
+        return [value, value]
+    values = list(value) if isinstance(value, (tuple, list, Sequence)) else [value]
     if isinstance(value, str) or len(values) not in (1, 2):
         raise ValueError(f"{op}: expected {name} to be an int or (height, width), got {value!r}")
     return [values[0], values[-1]]
@@ -23,9 +25,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
     """Parameters in one dtype that kernels take beside `data`: its own, or the wide one."""
-    target = wide(data.dtype)
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
-    if dtypes == {target} or dtypes == {data.dtype}:
+    if dtypes == {data.dtype} or dtypes == {target := wide(data.dtype)}:
         return tensors
     return [t.to(target) if t is not None and t.is_floating_point() else t for t in tensors]
 
@@ -57,7 +58,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def runs_channels_last(tensor: Tensor) -> bool:
     """ONNX has no strides, so in an export this layout would only add transposes."""
-    return not torch.compiler.is_exporting() and is_channels_last(tensor)
+    return is_channels_last(tensor) and not torch.compiler.is_exporting()
 
 
 def in_layout_of(input: Tensor, output: Tensor, ran_channels_last: bool) -> Tensor:

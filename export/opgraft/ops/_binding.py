@@ -131,5 +131,5 @@ def define(name: str, backward: Backward | None = None, saves: Sequence[str] = (
         _LIBRARY.impl(name, kernel, key)
     overload = getattr(torch.ops.opgraft, name).default
     torch.library.register_fake(overload, functools.partial(_fake, op), lib=_LIBRARY)
-    register_gradient(_LIBRARY, overload, op, backward, saves)
+    register_gradient(_LIBRARY, overload, op, kernel, backward, saves)
     return overload

@@ -32,7 +32,7 @@ def nms_padded(
         )
     if labels is not None and labels.dtype != torch.int32:
         labels = labels.long()
-    tensors = [boxes.detach(), *as_reals(boxes, scores.detach()), labels]
+    tensors = [boxes, *as_reals(boxes, scores), labels]
     if single := boxes.dim() == 2:
         tensors = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors]
     suppress = _BY_WIDTH[int(boxes.shape[-1])]

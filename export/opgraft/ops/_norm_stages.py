@@ -41,7 +41,8 @@ class Layout(NamedTuple):
         return tensor.movedim(0, -1) if self.channels_last and self.per_activation else tensor
 
     def parameters(self, input: Tensor, *tensors: Tensor | None) -> list[Any]:
-        return [self.parameter(tensor, input.dim()) for tensor in as_reals(input, *tensors)]
+        rank = input.dim()
+        return [self.parameter(tensor, rank) for tensor in as_reals(input, *tensors)]
 
     def result(self, input: Tensor, output: Tensor) -> Tensor:
         return in_layout_of(input, output, bool(self.channels_last))

@@ -58,6 +58,7 @@ inline State state;
 
 // Few, so that small tests reach persistent loops and large tiles.
 constexpr int kMultiprocessors = 3;
+constexpr int kDryRunMultiprocessors = 132;  // an H100's
 constexpr int kLanes = 32;
 
 [[noreturn]] void report(const char* fault);
@@ -95,7 +96,8 @@ inline cudaError_t cudaSetDevice(int device) {
   return device ? cudaErrorInvalidValue : cudaSuccess;
 }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  return *value = emulator::kMultiprocessors, cudaSuccess;
+  *value = emulator::state.dry_run ? emulator::kDryRunMultiprocessors : emulator::kMultiprocessors;
+  return cudaSuccess;
 }
 inline cudaError_t cudaMalloc(void** data, size_t size) {
   return posix_memalign(data, 256, size) ? cudaErrorInvalidValue : cudaSuccess;
@@ -107,7 +109,7 @@ inline cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcp
 }
 inline cudaError_t cudaMemsetAsync(void* data, int value, size_t size, cudaStream_t stream) {
   emulator::state.default_stream_calls += !stream;
-  if (size) std::memset(data, value, size);
+  if (size && !emulator::state.dry_run) std::memset(data, value, size);
   return cudaSuccess;
 }
 inline cudaError_t cudaStreamCreate(cudaStream_t* stream) {

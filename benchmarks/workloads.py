@@ -1,0 +1,133 @@
+"""Each operator's inputs at a given size, with our call and the peer that checks it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+
+from opgraft import ops
+
+from . import plain
+
+IOU_THRESHOLD = 0.5
+
+
+@dataclass
+class Workload:
+    name: str
+    ours: Callable[..., Any]
+    peer: Callable[..., Any]
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...] = ()  # these follow the inputs, and are constants in an export
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        return *self.inputs, *self.weights
+
+    def on_gpu(self, dtype: torch.dtype) -> "Workload":
+        inputs, weights = (
+            tuple(t.to("cuda", dtype if t.is_floating_point() else None) for t in tensors)
+            for tensors in (self.inputs, self.weights)
+        )
+        return replace(self, name=f"{self.name} {dtype}", inputs=inputs, weights=weights)
+
+
+def tin_shift(*shape: int) -> Workload:
+    inputs = torch.randn(shape), torch.randint(-2, 3, (shape[0], 4))
+    return Workload(f"TIN shift {list(shape)}", ops.tin_shift, plain.tin_shift, inputs)
+
+
+def interlace(*shape: int) -> Workload:
+    inputs = torch.randn(shape), torch.randn(shape[0], 4), torch.rand(*shape[:2], 4)
+    return Workload(
+        f"Interlace {list(shape)}", ops.temporal_interlace, plain.temporal_interlace, inputs
+    )
+
+
+def norm(*shape: int, residual: bool = True) -> Workload:
+    def ours(x: Tensor, *rest: Tensor) -> Tensor:
+        return ops.batch_norm(
+            x, *rest[-4:], residual=rest[0] if residual else None, activation="relu"
+        )
+
+    def peer(x: Tensor, *rest: Tensor) -> Tensor:
+        return plain.norm_add_relu(x, rest[0] if residual else None, *rest[-4:])
+
+    inputs = tuple(torch.randn(shape) for _ in range(1 + residual))
+    name = f"Norm{' + residual' * residual} + ReLU {list(shape)}"
+    return Workload(name, ours, peer, inputs, tuple(torch.rand(4, shape[1]) + 0.5))
+
+
+def masked_conv(
+    *shape: int, outputs: int = 80, size: int = 3, active: float = 0.1, blobs: bool = False
+) -> Workload:
+    mask = torch.cat([plain.make_mask(*shape[2:], active, blobs) for _ in range(shape[0])])
+    return Workload(
+        f"Masked conv {size}x{size} {list(shape)} to {outputs}, "
+        f"{active:.0%} active{' in blobs' * blobs}",
+        lambda *arguments: ops.masked_conv2d(*arguments, padding=size // 2),
+        plain.masked_conv2d,
+        (torch.randn(shape), mask),
+        (torch.randn(outputs, shape[1], size, size) / 16, torch.randn(outputs)),
+    )
+
+
+def attention(batch: int, channels: int, height: int, width: int, queries: int) -> Workload:
+    """Eight heads, four levels and four points, at uniformly random places: the caches' worst."""
+    levels = plain.pyramid(height, width)
+    shapes = torch.tensor(levels)
+    sizes, samples = shapes.prod(1), (batch, queries, 8, len(levels), 4)
+    value = torch.randn(batch, int(sizes.sum()), 8, channels)
+    # Multiples of 1 / 2048 are exact in fp16, and so is the grid that the peer makes of them.
+    locations = torch.randint(2048, (*samples, 2)) / 2048
+    return Workload(
+        f"Deformable attention {list(value.shape)}, {queries} queries",
+        lambda value, at, weights, *known: ops.ms_deform_attn(value, *known, at, weights),
+        lambda value, at, weights, *_: plain.ms_deform_attn(value, levels, at, weights),
+        (value, locations, torch.rand(samples) / 8),
+        (shapes, sizes.cumsum(0) - sizes),
+    )
+
+
+def deform_conv(*shape: int) -> Workload:
+    def call(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda x, offset, mask, weight, bias: function(
+            x, offset, weight, bias, padding=(1, 1), mask=mask
+        )
+
+    batch, channels, *size = shape
+    offset = torch.randint(-32, 33, (batch, 18, *size)) / 8  # a peer adds these exactly in fp16
+    return Workload(
+        f"Modulated deformable conv 3x3 {list(shape)}",
+        call(ops.deform_conv2d),
+        call(torchvision.ops.deform_conv2d),
+        (torch.randn(shape), offset, torch.rand(batch, 9, *size)),
+        (torch.randn(channels, channels, 3, 3) / 48, torch.randn(channels)),
+    )
+
+
+def nms(count: int) -> Workload:
+    """Ten boxes lie around each object. Coordinates are whole, and so exact in fp16."""
+    corners = torch.randint(1000, (count // 10 + 1, 2))
+    objects = torch.cat([corners, corners + torch.randint(30, 150, corners.shape)], 1)
+    boxes = objects.repeat(10, 1)[:count] + torch.randint(-12, 13, (count, 4))
+    return Workload(
+        f"NMS of {count} boxes",
+        lambda *inputs: ops.nms(*inputs, IOU_THRESHOLD),
+        lambda *inputs: torchvision.ops.nms(*inputs, IOU_THRESHOLD),
+        (boxes.float(), torch.randperm(count) / count),
+    )
+
+
+def rotated_iou(rows: int, columns: int) -> Workload:
+    spans, least = torch.tensor([1000, 1000, 120, 120, 3.14]), torch.tensor([0, 0, 30, 30, 0])
+    inputs = tuple(torch.rand(count, 5) * spans + least for count in (rows, columns))
+    return Workload(
+        f"Rotated IoU of {rows} x {columns} boxes",
+        ops.box_iou_rotated,
+        plain.box_iou_rotated,
+        inputs,
+    )
