@@ -20,7 +20,7 @@ from opgraft import ops
 
 from . import workloads
 from .report import Row, Target
-from .timing import BUDGET, COPY, DENSE, Run, Timing, on_cpu, summarise
+from .timing import BUDGET, COPY, DENSE, NATIVE, Run, Timing, on_cpu, summarise
 from .workloads import Workload
 
 THREADS = 2
@@ -178,9 +178,12 @@ def call_overhead() -> Iterator[Row]:
         "nms_padded": lambda: ops.nms_padded(boxes, one, 0.5, 2),
         "box_iou_rotated": lambda: ops.box_iou_rotated(boxes, boxes),
     }
-    for name, call in calls.items():
-        ours = summarise([each / 1000 for each in timeit.repeat(call, number=1000, repeat=15)])
-        yield Row(f"Eager {name} call", {"ours": ours, BUDGET: Timing(20e-6)}, [Target(BUDGET, 1)])
+    calls[NATIVE] = lambda: F.conv2d(x, weight, one)
+    rounds = [[timeit.timeit(call, number=500) / 500 for call in calls.values()] for _ in range(31)]
+    timings = dict(zip(calls, map(summarise, zip(*rounds, strict=True)), strict=True))
+    scale = {NATIVE: timings.pop(NATIVE), BUDGET: Timing(20e-6)}
+    for name, ours in timings.items():
+        yield Row(f"Eager {name} call", {"ours": ours} | scale, [Target(BUDGET, 1)])
 
 
 def start_up() -> Iterator[Row]:

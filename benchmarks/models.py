@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ from opgraft.graph._rewrites import rewrite
 from . import zoo
 from .cpu import STOCK, THREADS
 from .report import Row, Target
-from .timing import Timing, on_cpu, resident_peak
+from .timing import on_cpu, resident_peak, summarise
 
 TENTH = "ours, at a tenth of the depth"
 TARGETS = {"guided_anchoring": 1.5, "deformable_encoder": 1.5}
@@ -102,14 +103,16 @@ def depth() -> Iterator[Row]:
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return self.layers(x) * (x[:, :1] > 0) + x
 
-    seconds = {}
-    for key, count in ((TENTH, 1), (TENTH, 5), ("ours", 50)):  # the first warms up
+    def seconds(count: int) -> float:
         model = torch.nn.Sequential(*(Block() for _ in range(count))).eval()
         program = functional(torch.export.export(model, (torch.randn(zoo.FRAMES, 16, 4, 4),)))
-        start = time.perf_counter()
-        assert len(rewrite(program)[0]) == 4 * count
-        seconds[key] = Timing(time.perf_counter() - start)
-    yield Row("Rewriting 50 blocks", seconds, [Target(TENTH, at_most=13)])
+        return timeit.timeit(lambda: found.append(len(rewrite(program)[0]) / count), number=1)
+
+    found: list[float] = []
+    tenth, whole = zip(*((seconds(4), seconds(40)) for _ in range(3)), strict=True)
+    assert set(found) == {4}
+    timings = {"ours": summarise(whole), TENTH: summarise(tenth)}
+    yield Row("Rewriting 40 blocks", timings, [Target(TENTH, at_most=13)])
 
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {

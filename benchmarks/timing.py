@@ -14,8 +14,13 @@ from torch.utils._pytree import tree_leaves
 Run = Callable[[], object]
 Rivals = Mapping[str, Run]
 
-COPY, DENSE, BUDGET = "a copy", "a dense convolution", "the budget"
-LIMITS = (COPY, DENSE, BUDGET)  # these show what is possible or allowed, and give no result of ours
+# These show what is possible or allowed, and give no result of ours.
+COPY, DENSE, NATIVE, BUDGET = LIMITS = (
+    "a copy",
+    "a dense convolution",
+    "a call of torch's conv2d",
+    "the budget",
+)
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2 cache
 
 
@@ -25,7 +30,7 @@ class Timing(NamedTuple):
     peak: int = 0  # bytes that a first call adds, its outputs included
 
 
-def summarise(samples: list[float], peak: int = 0) -> Timing:
+def summarise(samples: Collection[float], peak: int = 0) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4)
     return Timing(median, (high - low) / median, peak)
 

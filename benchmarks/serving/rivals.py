@@ -65,7 +65,7 @@ def demo(folder: Path) -> Workload:
     opgraft.to_onnx(model, (clips,), path, dynamic_shapes={"clips": {0: "batch"}})
     settings = ["--threads=2", "--threads=2 --max-batch=2"]
     doubled = ["--threads=1 --instances=2"]
-    return Workload("Demo model", path, clips[:, None].numpy(), 4, 5, 16, settings, doubled)
+    return Workload("Demo model", path, clips[:, None].numpy(), 4, 5, 8, settings, doubled)
 
 
 @dataclass
@@ -83,7 +83,7 @@ class _Result:
     def __str__(self) -> str:
         return (
             f"{self.rate:.5g} requests/s ({min(self.rates):.5g} to {max(self.rates):.5g}), "
-            f"p50 {self.milliseconds(50):.3g} ms, p99 {self.milliseconds(99):.3g} ms"
+            f"p50 {self.milliseconds(50):.4g} ms, p99 {self.milliseconds(99):.4g} ms"
         )
 
 

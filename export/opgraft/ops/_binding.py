@@ -74,10 +74,11 @@ def _kernel(op: Op) -> Callable[..., Any]:
 
     @functools.lru_cache(_CACHED_PLANS)
     def planned(cuda: bool, attrs: tuple[Any, ...], *tensors: Any) -> tuple[Plan, list[Any]]:
+        """With each output's shape and dtype. torch parses sizes faster one by one."""
         specs = [tensor and (dtype_name(tensor[0]), tensor[1]) for tensor in tensors]
         plan = library().plan(op, specs, attrs, cuda)
         dtypes = [getattr(torch, dtype) for dtype in plan.output_dtypes]
-        return plan, list(zip(map(tuple, plan.output_shapes), dtypes, strict=True))
+        return plan, list(zip((shape or [()] for shape in plan.output_shapes), dtypes, strict=True))
 
     def run(*args: Any) -> Any:
         device = args[0].device
@@ -101,7 +102,7 @@ def _kernel(op: Op) -> Callable[..., Any]:
 
         outputs = []
         for shape, dtype in results:
-            outputs.append(output := torch.empty(shape, dtype=dtype, device=device))
+            outputs.append(output := torch.empty(*shape, dtype=dtype, device=device))
             pointers.append(output.data_ptr())
         workspace = 0
         if plan.workspace:
