@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,10 @@ from ._metrics import ModelMetrics
 from ._model import Model
 from ._refusal import Reason, Refusal
 from ._tensors import Request, Tensors
+
+# Waking the event loop for each result makes the two threads trade the GIL, which costs a small
+# model a third of its rate. So while short runs follow one another, results wait up to this long.
+_GATHER_SECONDS = 0.005
 
 
 @dataclass(eq=False, slots=True)
@@ -29,12 +34,6 @@ class _Group:
     rows: int = 0
 
 
-def _deliver(jobs: list[_Job], outcomes: list[Tensors | Exception]) -> None:
-    for job, outcome in zip(jobs, outcomes, strict=True):
-        if not job.outcome.cancelled():
-            job.outcome.set_result(outcome)
-
-
 class Queue:
     """The thread takes its next batch itself, so the model never waits for the event loop."""
 
@@ -43,6 +42,8 @@ class Queue:
         self._largest, self._wait = model.batching.rows, model.batching.wait_seconds
         self._groups: dict[Hashable, _Group] = {}  # under None, those that run alone
         self._length, self._closed = 0, False
+        self._finished: deque[tuple[_Job, Tensors | Exception]] = deque()
+        self._gathering = False  # a timer will deliver what is finished
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._loop = asyncio.get_running_loop()
@@ -132,12 +133,27 @@ class Queue:
             return False
         start = time.monotonic()
         outcomes = self.model.run([job.request for job in jobs])
-        self._metrics.compute_seconds.observe(time.monotonic() - start)
+        end = time.monotonic()
+        self._metrics.compute_seconds.observe(end - start)
         self._metrics.batch_size.observe(sum(job.rows or 1 for job in jobs))
         for job in jobs:
             self._metrics.queue_seconds.observe(start - job.arrived)
-        self._loop.call_soon_threadsafe(_deliver, jobs, outcomes)
+        self._finished.extend(zip(jobs, outcomes, strict=True))
+        with self._lock:
+            more = any(self._due(key) <= end for key in self._groups)
+        if not more or len(jobs) > 1 or end - start > _GATHER_SECONDS / 3:
+            self._loop.call_soon_threadsafe(self._deliver)
+        elif not self._gathering:
+            self._gathering = True
+            self._loop.call_soon_threadsafe(self._loop.call_later, _GATHER_SECONDS, self._deliver)
         return True
+
+    def _deliver(self) -> None:
+        self._gathering = False  # first, so that a result which comes too late sets a new timer
+        while self._finished:
+            job, outcome = self._finished.popleft()
+            if not job.outcome.cancelled():
+                job.outcome.set_result(outcome)
 
     def _work(self) -> None:
         while self._run(self._take()):  # no variable keeps the last batch's arrays
