@@ -3,6 +3,11 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
+# Compiling every dependency's bytecode takes minutes, so Python does it on first import.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := .venv/bin/python -m pip install -q --no-compile
+# Two workers, whose idle threads must not spin against each other.
+PYTEST := OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -q -n 2 --dist loadfile
 
 # A development build covers this machine's GPU, or else the oldest and a recent architecture.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
@@ -10,7 +15,7 @@ ARCHITECTURES ?= $(or $(GPU),75-real;90-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
 FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test bench bench-serving lint format docs wheel
+.PHONY: setup demo test test-all bench bench-serving lint format docs wheel
 
 setup: .venv/built
 
@@ -18,16 +23,16 @@ setup: .venv/built
 # there to test the plugins against both major versions.
 .venv/dependencies: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install -q -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
-	.venv/bin/python -m pip install -q --no-deps --upgrade --target .venv/tensorrt-10 \
+	$(INSTALL) -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
+	$(INSTALL) --no-deps --upgrade --target .venv/tensorrt-10 \
 		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
-	.venv/bin/python -m pip install -q --no-deps 'mmcv-lite==2.2.*' mmengine
-	$(if $(GPU),.venv/bin/python -m pip install -q 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
+	$(INSTALL) --no-deps 'mmcv-lite==2.2.*' mmengine
+	$(if $(GPU),$(INSTALL) 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
 	touch $@
 
 .venv/built: .venv/dependencies $(NATIVE)
 	@echo "Compiling the kernels..."
-	.venv/bin/python -m pip install -q --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
+	$(INSTALL) --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
 		--config-settings='cmake.define.OPGRAFT_CUDA_ARCHITECTURES=$(ARCHITECTURES)' \
 		--config-settings=cmake.define.OPGRAFT_REQUIRE_CUDA=ON \
 		--config-settings=cmake.define.OPGRAFT_WERROR=$(if $(CI),ON,OFF)
@@ -36,14 +41,17 @@ setup: .venv/built
 # The real tritonserver, for the tests. Its Python backend returns empty tensors with numpy 2, and
 # numpy 1.26 has wheels up to Python 3.12.
 .venv/tritonserver: | .venv/dependencies
-	.venv/bin/python -m pip install -q --no-deps --target $@ \
+	$(INSTALL) --no-deps --target $@ \
 		'nvidia-pytriton==0.7.0; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 
 demo: setup
 	.venv/bin/python examples/video_demo.py
 
 test: setup .venv/tritonserver
-	.venv/bin/python -m pytest -q $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: setup .venv/tritonserver
+	$(PYTEST) $(ARGS)
 
 bench: setup
 	.venv/bin/python -m benchmarks $(ARGS)

@@ -210,7 +210,7 @@ def test_bad_arguments(function, error, message):
         function()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_compile(dynamic, device):
     torch.compiler.reset()
     model, x = Detector(trimmed=True).to(device), scene().to(device).requires_grad_()

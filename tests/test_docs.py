@@ -19,7 +19,6 @@ def test_the_node_reference_is_current():
     assert (ROOT / "docs" / "nodes.md").read_text() == generated, "run `make docs`"
 
 
-@pytest.mark.slow
 def test_the_demo(tmp_path):
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / "video_demo.py", tmp_path], text=True

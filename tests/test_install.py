@@ -17,7 +17,7 @@ import pytest
 from .support import native
 from .support.models import clip
 
-pytestmark = pytest.mark.slow
+BUILD = [sys.executable, "-m", "build", "--no-isolation", native.ROOT]
 
 
 def install(folder, requirement, **environment):
@@ -45,23 +45,40 @@ def do_the_job(folder):
     return opgraft
 
 
-def test_the_release_wheel(tmp_path):
-    nvcc = native.tool("nvcc") or pytest.skip("nvcc is not installed")
-    environment = {key: value for key, value in os.environ.items() if key != "CUDAARCHS"}
-    command = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, native.ROOT]
-    subprocess.run(command, check=True, env=environment | {"CUDACXX": nvcc})  # from the sdist
-    (wheel,) = tmp_path.glob("opgraft-*-py3-none-linux_*.whl")
+def the_wheel_in(folder):
+    (wheel,) = folder.glob("opgraft-*-py3-none-linux_*.whl")
     assert wheel.stat().st_size < 25e6
     with zipfile.ZipFile(wheel) as archive:
         assert not [name for name in archive.namelist() if re.search("emulat|tests/", name)]
+    return wheel
 
-    library = install(tmp_path, wheel) / "_lib" / "libopgraft.so"
-    for flag, expected in (("-lelf", {"75", "80", "90", "100", "120"}), ("-lptx", {"90"})):
-        listing = subprocess.check_output([native.tool("cuobjdump"), flag, library], text=True)
-        assert set(re.findall(r"sm_(\d+)", listing)) == expected
+
+def test_a_wheel_of_the_development_build(tmp_path):
+    if not (native.ROOT / "build" / "dev").exists():
+        pytest.skip("`make setup` has not built this checkout")
+    subprocess.run([*BUILD, "--wheel", "-Cbuild-dir=build/dev", "-o", tmp_path], check=True)
+    install(tmp_path, the_wheel_in(tmp_path))
     do_the_job(tmp_path)
 
 
+@pytest.mark.slow
+def test_the_release_wheel(tmp_path):
+    nvcc = native.tool("nvcc") or pytest.skip("nvcc is not installed")
+    environment = {key: value for key, value in os.environ.items() if key != "CUDAARCHS"}
+    command = [*BUILD, "-o", tmp_path]  # by way of the sdist
+    subprocess.run(command, check=True, env=environment | {"CUDACXX": nvcc})
+    library = install(tmp_path, the_wheel_in(tmp_path)) / "_lib" / "libopgraft.so"
+    for flag, expected in (("-lelf", {"75", "80", "90", "100", "120"}), ("-lptx", {"90"})):
+        listing = subprocess.check_output([native.tool("cuobjdump"), flag, library], text=True)
+        assert set(re.findall(r"sm_(\d+)", listing)) == expected
+    usage = subprocess.check_output([native.tool("cuobjdump"), "-res-usage", library], text=True)
+    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
+    assert stacks
+    assert [name for name, size in stacks if int(size)] == [], "these spill"
+    do_the_job(tmp_path)
+
+
+@pytest.mark.slow
 def test_a_git_url_without_cuda(tmp_path):
     if not (native.ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

@@ -50,8 +50,9 @@ def test_the_profile_shows_our_kernel_in_that_dtype(case, dtype, provider, tmp_p
     # A lone fp16 node is moved to fp32 between casts, so this one gets an fp16 neighbour.
     neighbour = model.graph.node.add()
     neighbour.CopyFrom(model.graph.node[0])
-    neighbour.name, neighbour.output[0] = "twin", "twin"
-    joined = helper.make_node("Concat", [model.graph.output[0].name, "twin"], ["both"], axis=0)
+    neighbour.name, neighbour.output[:] = "twin", [f"twin_{name}" for name in neighbour.output]
+    pair = [model.graph.output[0].name, neighbour.output[0]]
+    joined = helper.make_node("Concat", pair, ["both"], axis=0)
     model.graph.node.append(joined)
     model.graph.output[0].name = "both"
     model.graph.output[0].type.tensor_type.ClearField("shape")

@@ -20,9 +20,14 @@ EXPECTED = {
     "deformable_encoder": {"deformable attention": 1},
     "rt_detr": {"norm": 60, "deformable attention": 2},
 }
+SLOW = (zoo.deformable_detr, zoo.rt_detr)
 
 
-@pytest.mark.parametrize("make", zoo.MODELS, ids=lambda make: make.__name__)
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(make, marks=[pytest.mark.slow] * (make in SLOW)) for make in zoo.MODELS],
+    ids=lambda make: make.__name__,
+)
 def test_export_check_and_build(make, tmp_path):
     entry, path = make(True), tmp_path / "m.onnx"
     report = opgraft.to_onnx(entry.model, entry.example, path, **entry.options)

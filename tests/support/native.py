@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "tests"
@@ -35,7 +36,8 @@ def _build():
         [cmake, "-S", ROOT / "tests", "-B", BUILD, f"-DPython_EXECUTABLE={sys.executable}"],
         [cmake, "--build", BUILD, "--parallel", str(os.cpu_count())],
     ):
-        done = subprocess.run(command, capture_output=True, text=True)
+        with FileLock(BUILD.with_suffix(".lock")):  # pytest's workers share the folder
+            done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             return done.stdout[-4000:] + done.stderr[-4000:]
     return ""
