@@ -1,6 +1,7 @@
 """KServe v2 over gRPC, with Triton's calls for model configuration and streams."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,11 @@ from ._service import Call, Service, footprint
 
 _SERVICE = "inference.GRPCInferenceService"
 _TURN_SECONDS = 1  # after which a slow sender no longer holds up the others
+
+# gRPC logs a traceback if it ends a call, such as one that is too large, while we answer it.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: not record.getMessage().startswith("ExecuteBatchError raised in core")
+)
 
 
 async def _abort(context: Any, refusal: Refusal) -> None:
