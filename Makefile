@@ -9,9 +9,9 @@ INSTALL := .venv/bin/python -m pip install -q --no-compile
 # Two workers, whose idle threads must not spin against each other.
 PYTEST := OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -q -n 2 --dist loadfile
 
-# A development build covers this machine's GPU, or else the oldest and a recent architecture.
+# A development build covers this machine's GPU, or else an H100.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
-ARCHITECTURES ?= $(or $(GPU),75-real;90-real)
+ARCHITECTURES ?= $(or $(GPU),90-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
 FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -48,7 +48,7 @@ demo: setup
 	.venv/bin/python examples/video_demo.py
 
 test: setup .venv/tritonserver
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow$(if $(GPU),, and not gpu)' --hypothesis-profile quick $(ARGS)
 
 test-all: setup .venv/tritonserver
 	$(PYTEST) $(ARGS)

@@ -72,6 +72,7 @@ def test_export_inspect_run_and_build(tmp_path):
     assert "tensorrt_rtx engine" in run("inspect", folder / "m.engine").stdout
 
 
+@pytest.mark.slow
 def test_a_pt2_file(tmp_path):
     model, dim = Everything().eval(), torch.export.Dim.DYNAMIC
     program = torch.export.export(
@@ -183,6 +184,7 @@ def test_a_missing_extra_is_named(tmp_path, exported):
     assert "OpgraftTinShift" in run("inspect", exported[1], PYTHONPATH=str(tmp_path)).stdout
 
 
+@pytest.mark.slow
 def test_a_terminated_export_leaves_the_earlier_file(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(b"earlier")
     command = [*COMMAND, "export", FACTORY, "-o", path, "--shape", "x:2x4x3x9x7"]

@@ -236,7 +236,9 @@ def test_autocast(device):
 DYNAMIC = ({0: "batch", 2: "height", 3: "width"},)
 
 
-@pytest.mark.parametrize("precision", [None, "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "precision", ["fp16", *(pytest.param(p, marks=pytest.mark.slow) for p in (None, "bf16"))]
+)
 def test_export_and_build(precision, tmp_path):
     path = tmp_path / "m.onnx"
     report = opgraft.to_onnx(Detector(), scene(), path, dynamic_shapes=DYNAMIC, precision=precision)
@@ -247,6 +249,7 @@ def test_export_and_build(precision, tmp_path):
     ).size
 
 
+@pytest.mark.slow
 def test_a_size_that_depends_on_data_exports_and_is_refused_by_name_on_rtx(tmp_path):
     report = opgraft.to_onnx(
         Detector(trimmed=True), scene(), tmp_path / "m.onnx", dynamic_shapes=DYNAMIC

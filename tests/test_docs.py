@@ -19,6 +19,7 @@ def test_the_node_reference_is_current():
     assert (ROOT / "docs" / "nodes.md").read_text() == generated, "run `make docs`"
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     output = subprocess.check_output(
         [sys.executable, ROOT / "examples" / "video_demo.py", tmp_path], text=True
@@ -48,6 +49,7 @@ def test_the_detection_example(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_training_example(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

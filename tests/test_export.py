@@ -34,6 +34,7 @@ X = torch.randn(2, 3, 2, 600)
 @pytest.mark.parametrize(
     ("dtype", "opset"), [(torch.float32, 18), (torch.float16, 18), (torch.bfloat16, 22)]
 )
+@pytest.mark.slow
 def test_every_operator_in_every_dtype(dtype, opset, tmp_path):
     path = tmp_path / "a folder" / "model.onnx"
     report = opgraft.to_onnx(Everything().to(dtype), clip().to(dtype), path, dynamic_shapes=DYNAMIC)
@@ -198,6 +199,7 @@ def test_difference(got, want, expected):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_external_weights_are_named_after_their_content(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(_save, "INLINE_LIMIT", 0)
     path, model, x = tmp_path / "m.onnx", Shift().to(dtype), X.to(dtype)

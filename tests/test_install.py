@@ -53,6 +53,7 @@ def the_wheel_in(folder):
     return wheel
 
 
+@pytest.mark.slow
 def test_a_wheel_of_the_development_build(tmp_path):
     if not (native.ROOT / "build" / "dev").exists():
         pytest.skip("`make setup` has not built this checkout")

@@ -150,6 +150,7 @@ def train_mmcvs_module(rank, size, device):
     return results
 
 
+@pytest.mark.slow
 def test_sync_batch_norm_on_two_processes_and_its_checkpoint(tmp_path):
     ranks = run_ranks(train_mmcvs_module, 2, tmp_path)
     for dtype in (torch.float32, torch.float16):

@@ -32,6 +32,7 @@ def input_types(path):
 
 
 @pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.slow
 def test_our_nodes_keep_statistics_and_offsets_wide(precision, tmp_path):
     path, narrow, wide = tmp_path / "m.onnx", NARROW[precision], TensorProto.FLOAT
     report = opgraft.to_onnx(
@@ -50,6 +51,7 @@ def test_our_nodes_keep_statistics_and_offsets_wide(precision, tmp_path):
 
 
 @pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.slow
 def test_a_transformer(precision, tmp_path):
     entry, path = zoo.detr(True), tmp_path / "m.onnx"
     opgraft.to_onnx(entry.model, entry.example, path, precision=precision)

@@ -16,13 +16,15 @@ def test_every_operator_has_cases():
 
 
 def runs():
-    for backend in BACKENDS:
-        for case in CASES:
-            for signature in backend.signatures(case):
+    """Of a case's signatures on a back end, one is not slow. Which one changes with both."""
+    for shift, backend in enumerate(BACKENDS):
+        for turn, case in enumerate(CASES, shift):
+            signatures = list(backend.signatures(case))
+            for signature in signatures:
+                slow = not backend.gpu and signature is not signatures[turn % len(signatures)]
+                marks = [pytest.mark.gpu] * backend.gpu + [pytest.mark.slow] * slow
                 name = f"{backend.name}-{case}-{'+'.join(dict.fromkeys(signature))}"
-                yield pytest.param(
-                    backend, case, signature, id=name, marks=[pytest.mark.gpu] * backend.gpu
-                )
+                yield pytest.param(backend, case, signature, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("backend", "case", "signature"), list(runs()))

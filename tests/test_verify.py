@@ -91,6 +91,7 @@ def test_an_fp16_overflow_is_located(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.slow
 def test_a_narrow_file_against_the_float32_one(exported, tmp_path, precision):
     model = Everything()
     model.load_state_dict(exported[0].state_dict())

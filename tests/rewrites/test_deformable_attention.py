@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import opgraft
@@ -50,7 +50,6 @@ def outcome(function, *inputs, **options):
 SMALL = st.integers(1, 3)
 
 
-@settings(max_examples=25)
 @given(
     st.lists(st.tuples(SMALL, SMALL), min_size=1, max_size=3),
     st.tuples(*[SMALL] * 5),
@@ -138,6 +137,7 @@ def parts(value, locations, weights):
         ),
     ],
 )
+@pytest.mark.slow
 def test_axes_that_are_mixed_up(change, reason):
     assert outcome(lambda *x: by_hand(*parts(*x))).calls["ms_deform_attn"] == 1
     assert_left(outcome(lambda *x: by_hand(*change(*parts(*x), x))), reason)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import plain, zoo
@@ -41,6 +41,7 @@ def assert_one_interlace(outcome):
 
 
 @pytest.mark.parametrize("shift", SHIFTS, ids=lambda shift: shift.__name__)
+@pytest.mark.slow
 def test_the_whole_block_with_dynamic_shapes(shift):
     model = Model(lambda m, x: m.block(x.flatten(0, 1)), block=zoo.TemporalInterlace(32, shift))
     x, other = torch.randn(2, 8, 32, 3, 5), torch.randn(3, 8, 32, 4, 2)
@@ -84,7 +85,6 @@ def inputs(n=2, t=4, groups=2, channels=8):
     return torch.randn(n * t, channels, 3, 2), 2 * torch.randn(n, groups), torch.randn(n, t, groups)
 
 
-@settings(max_examples=15)
 @given(
     st.sampled_from(SHIFTS),
     st.booleans(),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -39,7 +39,6 @@ def test_with_dynamic_shapes(spelling):
 pairs = st.tuples(st.integers(1, 2), st.integers(1, 2))
 
 
-@settings(max_examples=20)
 @given(
     st.sampled_from(list(SPELLINGS)), pairs, pairs, pairs, pairs, st.integers(1, 2), st.booleans()
 )

@@ -20,7 +20,7 @@ EXPECTED = {
     "deformable_encoder": {"deformable attention": 1},
     "rt_detr": {"norm": 60, "deformable attention": 2},
 }
-SLOW = (zoo.deformable_detr, zoo.rt_detr)
+SLOW = (zoo.deformable_detr, zoo.deformable_encoder, zoo.rt_detr)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
@@ -73,7 +73,6 @@ def test_every_spelling_folds(spelling):
     assert is_gone(outcome)
 
 
-@settings(max_examples=15)
 @given(
     st.sampled_from(list(SPELLINGS)),
     st.booleans(),

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from .common import Model, assert_left, rewritten
@@ -89,7 +89,6 @@ def layouts(draw):
     )
 
 
-@settings(max_examples=30)
 @given(st.sampled_from(list(SPELLINGS)), layouts())
 def test_any_slices_in_any_order(spelling, layout):
     shape, parts = layout

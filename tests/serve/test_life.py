@@ -157,6 +157,7 @@ def test_a_model_that_no_guess_suits_asks_for_its_shape(start, tmp_path):
     assert infer(server, "http", "sevens", x=floats(21)).shape == (3, 7)
 
 
+@pytest.mark.slow
 def test_a_short_load_test(tmp_path):
     outcome = load.run(tmp_path, 3000)
     assert (outcome.wrong, outcome.answered, outcome.counted) == ([], 3000, 3000)

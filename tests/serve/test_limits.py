@@ -111,6 +111,7 @@ def test_the_element_limit_is_exact(start, protocol):
         infer(server, protocol, "pair", a=a, b=floats(3, 3))
 
 
+@pytest.mark.slow
 def test_large_bad_requests_need_no_garbage_collector(start, protocol):
     server = start("lookup", "--device=cpu", program=WITHOUT_GC)
     for attempt in range(40):
@@ -123,6 +124,7 @@ def test_large_bad_requests_need_no_garbage_collector(start, protocol):
 
 
 @pytest.mark.parametrize("fault", ["too large", "disconnected", "disconnected in the queue"])
+@pytest.mark.slow
 def test_abandoned_bodies_need_no_garbage_collector(start, fault):
     flags = "--max-body-mib=9", "--max-batch=8", "--max-wait-ms=60000", "--device=cpu"
     server = start("double", *flags, program=WITHOUT_GC)
@@ -148,6 +150,7 @@ def test_abandoned_bodies_need_no_garbage_collector(start, fault):
     assert server.memory() - before < 100 * MIB  # of 160 or more
 
 
+@pytest.mark.slow
 def test_a_flood_of_large_requests_is_shed(start, gate, pool, protocol):
     limits = "--max-body-mib=9", "--max-pending-mib=18"
     server = start("double", *limits, "--device=cpu", program=gate.program)
