@@ -63,8 +63,36 @@ class OnGpu:
     ],
 )
 def test_bad_input(exported, inputs, options, message):
-    with pytest.raises(opgraft.InputError, match=message):
-        opgraft.load(exported[1], device="cpu").run(inputs, **options)
+    runner = opgraft.load(exported[1], device="cpu")
+    for _ in range(2):  # a call that has passed the checks vouches for no other
+        with pytest.raises(opgraft.InputError, match=message):
+            runner.run(inputs, **options)
+        runner.run({"x": X})
+
+
+def test_a_call_like_the_last_gets_its_own_results(exported):
+    runner, names = opgraft.load(exported[1], device="cpu"), ["output_1"]
+    for x in (clip(), clip() + 1):
+        results = runner.run({"x": x.numpy()}, outputs=names)
+        assert list(results) == names
+        assert_close(results["output_1"], exported[0](x)[1])
+    names[0] = "output_0"
+    assert list(runner.run({"x": X}, outputs=names)) == ["output_0"]
+    assert len(runner.run({"x": X})) == 2
+    with pytest.raises(opgraft.InputError, match="at least one output"):
+        runner.run({"x": X}, outputs=[])
+
+
+def test_the_runtime_gets_aligned_memory(exported, monkeypatch):
+    runner, seen = opgraft.load(exported[1], device="cpu"), []
+    run = runner._session.run
+    monkeypatch.setattr(runner._session, "run", lambda n, f: seen.append(f["x"]) or run(n, f))
+    odd = np.ndarray(X.shape, X.dtype, b"\0" + X.tobytes(), 1)
+    got, want = (runner.run({"x": x})["output_0"] for x in (odd, X))
+    assert not odd.flags.aligned
+    assert seen[0].flags.aligned
+    assert seen[1] is X
+    np.testing.assert_array_equal(got, want)
 
 
 def test_a_file_cut_anywhere_is_refused(exported, tmp_path):

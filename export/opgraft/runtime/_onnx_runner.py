@@ -2,8 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +36,11 @@ def why_no_cuda_provider() -> str:
     return _cuda.why_no_gpu()
 
 
-@contextmanager
-def _translated(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OpgraftError:
-        raise
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
-        text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", summary(error))
-        kind = InputError if type(error).__name__.startswith("Invalid") else OpgraftError
-        raise kind(f"ONNX Runtime failed {doing}: {text}") from error
+def _failure(doing: str, error: Exception) -> OpgraftError:
+    """ONNX Runtime's exceptions share no base class."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", summary(error))
+    kind = InputError if type(error).__name__.startswith("Invalid") else OpgraftError
+    return kind(f"ONNX Runtime failed {doing}: {text}")
 
 
 def _element_type(array: Array) -> int:
@@ -121,8 +115,11 @@ class OnnxRunner(Runner):
         if gpu:
             ort.preload_dlls()
             providers.insert(0, (_CUDA_PROVIDER, {"device_id": gpu.ordinal, "use_tf32": int(tf32)}))
-        with _translated(f"to load {source if isinstance(source, Path) else 'the model'}"):
+        try:
             self._session = ort.InferenceSession(content, options, providers, enable_fallback=0)
+        except Exception as error:
+            what = source if isinstance(source, Path) else "the model"
+            raise _failure(f"to load {what}", error) from error
         if gpu and _CUDA_PROVIDER not in self._session.get_providers():
             raise UnavailableError(
                 "ONNX Runtime could not start its CUDA provider; install the CUDA and cuDNN "
@@ -141,11 +138,12 @@ class OnnxRunner(Runner):
         on_device: bool,
         stream: int | None,
     ) -> dict[str, Array]:
-        feeds = {
-            name: np.asarray(array, order="C") if isinstance(array, np.ndarray) else array
-            for name, array in feeds.items()
-        }
-        with _translated("to run the model"):
+        for name, array in feeds.items():
+            if isinstance(array, np.ndarray):
+                flags = array.flags
+                if not (flags.c_contiguous and flags.aligned):  # as kernels assume
+                    feeds = {**feeds, name: array.copy()}
+        try:
             if self._gpu and (on_device or into):
                 return self._run_bound(self._gpu, feeds, names, into, on_device, stream)
             if not self._has_bfloat16:
@@ -153,6 +151,10 @@ class OnnxRunner(Runner):
             values = {name: _host_value(np.asarray(array)) for name, array in feeds.items()}
             results = self._session.run_with_ort_values(names, values)
             return dict(zip(names, map(_host_array, results), strict=True))
+        except OpgraftError:
+            raise
+        except Exception as error:
+            raise _failure("to run the model", error) from error
 
     def _run_bound(
         self,

@@ -58,6 +58,18 @@ def check_destination(name: str, array: Array, shape: Sequence[int]) -> None:
         )
 
 
+def _form(inputs: Any, outputs: Any) -> list[Any] | None:
+    """All that the checks read of a plain call: a dict of numpy arrays, and a list of outputs."""
+    if type(inputs) is not dict or not (outputs is None or type(outputs) is list):
+        return None
+    form: list[Any] = [outputs and tuple(outputs)]
+    for name, array in inputs.items():
+        if type(array) is not np.ndarray:
+            return None
+        form += name, array.dtype, array.shape
+    return form
+
+
 class Runner(ABC):
     """A loaded ONNX file or engine. It may be shared between threads."""
 
@@ -68,6 +80,7 @@ class Runner(ABC):
     nodes: "Sequence[Placement]" = ()
     """How each opgraft node of an ONNX file runs."""
     _gpu: _cuda.Gpu | None = None
+    _accepted: tuple[list[Any] | None, Sequence[str]] = None, ()  # a form, and its outputs
 
     @property
     def device(self) -> str:
@@ -88,6 +101,12 @@ class Runner(ABC):
         Without `stream`, the call waits for all earlier work on the device and for its own. With
         one, it is ordered after the work on that stream, and device results are ready in its order.
         """
+        # The checks take as long as a small model, so a call like the last one skips them.
+        form = _form(inputs, outputs) if stream is None and self._gpu is None else None
+        accepted, wanted = self._accepted
+        if form is not None and form == accepted:
+            return self._run(inputs, wanted, {}, False, None)
+
         if not isinstance(inputs, Mapping):
             raise InputError(f"expected inputs as a dict by name, got {type(inputs).__name__}")
         check_names("input", list(inputs), self.inputs)
@@ -117,6 +136,7 @@ class Runner(ABC):
                     _cuda.call("cuStreamSynchronize", producer)
             on_device = any(isinstance(array, DeviceArray) for array in feeds.values())
             results = self._run(feeds, names, into, on_device, handle)
+        self._accepted = form, names
 
         for name, destination in into.items():
             if isinstance(destination, np.ndarray):
