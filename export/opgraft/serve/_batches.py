@@ -1,6 +1,6 @@
 """Runs several requests as one, joined along their first axis."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ def _join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     if first.dtype.hasobject or first.nbytes > QUICK_COPY_BYTES:
         return np.concatenate(arrays)
     shape = sum(map(len, arrays)), *first.shape[1:]
-    return np.ndarray(shape, first.dtype, b"".join([array.tobytes() for array in arrays]))
+    dense: Iterable[Any] = map(np.ascontiguousarray, arrays)
+    return np.ndarray(shape, first.dtype, b"".join(dense))
 
 
 def run_joined(run: Run, requests: Sequence[Request]) -> list[Tensors]:

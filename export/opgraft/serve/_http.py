@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import re
+from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,7 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from .._errors import InputError
 from . import _json
 from ._refusal import Reason, Refusal, brief
-from ._service import Call, Service, footprint
+from ._service import INLINE_BYTES, Call, Service, footprint
 from ._tensors import Tensors
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
@@ -101,26 +102,32 @@ class _Handler:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
 
-    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+    def handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        name, version, action = _route(request.rel_url.raw_path)
+        if action == "infer" and request.method == "POST":
+            return self._infer(request, name, version)
+        return self._question(request, name, version, action)
+
+    def _refuse(self, refusal: Refusal) -> web.Response:
+        answer = _error(refusal.reason.http, str(refusal))
+        if refusal.reason is Reason.TIMEOUT or self._service.stopping.is_set():
+            answer.force_close()
+        return answer
+
+    async def _question(
+        self, request: web.BaseRequest, name: str, version: str, action: str
+    ) -> web.Response:
         path = request.rel_url.raw_path
-        name, version, action = _route(path)
         posted = action == "infer" or path == "/v2/repository/index"
+        if posted and request.method != "POST":
+            return _error(405, f"expected POST, got {request.method}", Allow="POST")
         try:
-            if posted and request.method != "POST":
-                return _error(405, f"expected POST, got {request.method}", Allow="POST")
-            if action == "infer":
-                return await self._infer(request, name, version)
             answer = self._about_model(name, version, action) if name else self._get(path)
-            if not posted and request.method not in ("GET", "HEAD"):
-                return _error(405, f"expected GET, got {request.method}", Allow="GET, HEAD")
-            return answer
         except Refusal as refusal:
-            answer = _error(refusal.reason.http, str(refusal))
-            if refusal.reason is Reason.TIMEOUT or self._service.stopping.is_set():
-                answer.force_close()
-            return answer
-        except ConnectionError:  # there is nobody to answer
-            return _SENT[False]
+            return self._refuse(refusal)
+        if not posted and request.method not in ("GET", "HEAD"):
+            return _error(405, f"expected GET, got {request.method}", Allow="GET, HEAD")
+        return answer
 
     def _get(self, path: str) -> web.Response:
         service = self._service
@@ -177,28 +184,21 @@ class _Handler:
                 Reason.UNSUPPORTED,
                 f"expected the Content-Encoding gzip or deflate, got {brief(encoding)}",
             )
-        body: bytes | bytearray
-        if request.content.is_eof():  # a small body comes with its headers, and needs no timer
-            body = request.content.read_nowait()
-            self._check_size(len(body))
-            call.hold(len(body))
-        else:
-            self._check_size(announced := request.content_length or 0)
-            call.require_room(announced)
-            expects = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
-            if expects and request.version == HttpVersion11 and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            seconds = self._limits.client_seconds
-            try:
-                body = await asyncio.wait_for(self._gather(request, call), seconds)
-            except asyncio.TimeoutError:
-                raise Refusal(Reason.TIMEOUT, f"expected the body within {seconds:g} s") from None
-            except web.RequestPayloadError:
-                raise InputError("the body is cut short, or its chunks are malformed") from None
-        if encoding in _COMPRESSED:
-            body = await self._service.convert(None, _json.inflate, body, self._limits.body_bytes)
-            call.hold(len(body))
-        return body
+        self._check_size(announced := request.content_length or 0)
+        call.require_room(announced)
+        expects = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
+        if expects and request.version == HttpVersion11 and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        seconds = self._limits.client_seconds
+        try:
+            body = await asyncio.wait_for(self._gather(request, call), seconds)
+        except asyncio.TimeoutError:
+            raise Refusal(Reason.TIMEOUT, f"expected the body within {seconds:g} s") from None
+        except web.RequestPayloadError:
+            raise InputError("the body is cut short, or its chunks are malformed") from None
+        if encoding == "identity":
+            return body
+        return await self._service.aside(_json.inflate, body, self._limits.body_bytes)
 
     async def _send(self, request: web.BaseRequest, call: Call, wire: bytes) -> None:
         """Within the call, so that a client which does not read holds memory only so long."""
@@ -217,32 +217,47 @@ class _Handler:
         finally:
             timer.cancel()
 
-    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> _Sent:
-        service = self._service
-        with Call(service, "http") as call:
-            queue = call.choose(name, version)
-            call.admit()
-            split, body = _json_length(request), await self._body(request, call)
-            asked = await service.convert(
-                len(body), _json.decode, queue.model.runner, body, split, self._limits
-            )
-            del body
-            results = await call.infer(queue, asked)
-            keep_alive = request.keep_alive and not service.stopping.is_set()
-            wire = await service.convert(
-                footprint(results), _result, name, asked, results, keep_alive
-            )
-            del asked, results
-            if len(wire) <= _UNWATCHED_BYTES:
-                await request.writer.write_eof(wire)
-            else:
-                await self._send(request, call, wire)
+    async def _infer(self, request: web.BaseRequest, name: str, version: str) -> web.StreamResponse:
+        """A small request enters as few coroutines as it can, as their cost shows in the rate."""
+        service, limits = self._service, self._limits
+        try:
+            with Call(service, "http") as call:
+                queue = call.choose(name, version)
+                call.admit()
+                split, runner = _json_length(request), queue.model.runner
+                body: bytes | bytearray
+                if request.content.is_eof() and hdrs.CONTENT_ENCODING not in request.headers:
+                    body = request.content.read_nowait()  # it came with its headers
+                    self._check_size(len(body))
+                else:
+                    body = await self._body(request, call)
+                call.hold(len(body))
+                if len(body) <= INLINE_BYTES:
+                    asked = _json.decode(runner, body, split, limits)
+                else:
+                    asked = await service.aside(_json.decode, runner, body, split, limits)
+                del body
+                results = await call.infer(queue, asked)
+                keep_alive = request.keep_alive and not service.stopping.is_set()
+                if footprint(results) <= INLINE_BYTES:
+                    wire = _result(name, asked, results, keep_alive)
+                else:
+                    wire = await service.aside(_result, name, asked, results, keep_alive)
+                del asked, results
+                if len(wire) <= _UNWATCHED_BYTES:
+                    await request.writer.write_eof(wire)
+                else:
+                    await self._send(request, call, wire)
+        except Refusal as refusal:
+            return self._refuse(refusal)
+        except ConnectionError:  # there is nobody to answer
+            return _SENT[False]
         return _SENT[keep_alive]
 
 
 def http_server(service: Service) -> web.ServerRunner:
     server = web.Server(
-        _Handler(service),
+        _Handler(service).handle,
         handler_cancellation=True,  # a request leaves the queue when its client leaves
         auto_decompress=False,  # it would inflate on the event loop, and even what it discards
         keepalive_timeout=service.limits.client_seconds,

@@ -35,7 +35,7 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 _quoted = json.encoder.encode_basestring_ascii
 
 
-@dataclass
+@dataclass(slots=True)
 class HttpRequest(Request):
     id: str
     binary: list[bool]  # for each output

@@ -1,6 +1,7 @@
 """One model's waiting requests, and the thread that runs them in batches."""
 
 import asyncio
+import operator
 import threading
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from ._batches import layout
 from ._metrics import ModelMetrics
 from ._model import Model
-from ._refusal import Reason, Refusal
+from ._refusal import Reason, Refusal, as_refusal
 from ._tensors import Request, Tensors
 
 # Waking the event loop for each result makes the two threads trade the GIL, which costs a small
@@ -30,8 +31,14 @@ class _Job:
 class _Group:
     """Jobs that may share a batch, oldest first."""
 
+    key: Hashable  # None for those that run alone
     jobs: list[_Job] = field(default_factory=list)
     rows: int = 0
+    due: float = 0  # when its next batch may run
+
+
+_DUE = operator.attrgetter("due")
+_Finished = tuple[list[_Job], list[Tensors | Exception], float, float]  # with its start and end
 
 
 class Queue:
@@ -40,9 +47,9 @@ class Queue:
     def __init__(self, model: Model, limit: int, metrics: ModelMetrics) -> None:
         self.model, self._limit, self._metrics = model, limit, metrics
         self._largest, self._wait = model.batching.rows, model.batching.wait_seconds
-        self._groups: dict[Hashable, _Group] = {}  # under None, those that run alone
+        self._groups: dict[Hashable, _Group] = {}
         self._length, self._closed = 0, False
-        self._finished: deque[tuple[_Job, Tensors | Exception]] = deque()
+        self._finished: deque[_Finished] = deque()
         self._gathering = False  # a timer will deliver what is finished
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -59,30 +66,36 @@ class Queue:
                 "try again later",
             )
 
-    async def infer(self, request: Request) -> Tensors | Exception:
+    async def infer(self, request: Request) -> Tensors:
         self.require_room()
         rows, others = layout(request.feeds)
         job = _Job(request, rows, time.monotonic(), self._loop.create_future())
         key = others if 0 < rows < self._largest else None
         with self._lock:
-            group = self._groups.get(key) or self._groups.setdefault(key, _Group())
+            group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
             group.jobs.append(job)
-            group.rows += job.rows
+            group.rows += rows
             self._length += 1
-            if len(group.jobs) == 1 or group.rows >= self._largest:
+            if len(group.jobs) == 1 or group.rows - rows < self._largest <= group.rows:
+                self._update(group)
                 self._changed.notify()
         try:
-            return await job.outcome
+            outcome = await job.outcome
         except asyncio.CancelledError:  # its client has gone
             with self._lock:
                 if job in group.jobs:
-                    self._remove(key, job)
+                    self._remove(group, [job])
             raise
+        if isinstance(outcome, Exception):
+            raise as_refusal(outcome)
+        return outcome
 
     def hurry(self) -> None:
         """Stops waiting for batches to fill."""
         with self._lock:
             self._wait = 0
+            for group in self._groups.values():
+                self._update(group)
             self._changed.notify()
 
     def close(self) -> None:
@@ -91,18 +104,34 @@ class Queue:
             self._changed.notify()
         self._thread.join()
 
-    def _remove(self, key: Hashable, job: _Job) -> None:
-        group = self._groups[key]
-        group.jobs.remove(job)
-        group.rows -= job.rows
-        self._length -= 1
+    def _update(self, group: _Group) -> None:
+        """After its jobs or the wait have changed."""
         if not group.jobs:
-            del self._groups[key]
+            del self._groups[group.key]
+        elif group.key is None or group.rows >= self._largest:
+            group.due = group.jobs[0].arrived
+        else:
+            group.due = group.jobs[0].arrived + self._wait
 
-    def _due(self, key: Hashable) -> float:
-        group = self._groups[key]
-        full = key is None or group.rows >= self._largest
-        return group.jobs[0].arrived + (0 if full else self._wait)
+    def _remove(self, group: _Group, jobs: list[_Job]) -> list[_Job]:
+        for job in jobs:
+            group.jobs.remove(job)
+            group.rows -= job.rows
+        self._length -= len(jobs)
+        self._update(group)
+        return jobs
+
+    def _batch(self, group: _Group) -> list[_Job]:
+        """The oldest job, and those that fit beside it."""
+        if group.key is None:
+            return group.jobs[:1]
+        batch, room = [], self._largest
+        for job in group.jobs:
+            if job.rows <= room:
+                batch.append(job)
+                if not (room := room - job.rows):
+                    break
+        return batch
 
     def _take(self) -> list[_Job]:
         """Waits for the batch that is due first. It is empty once the queue is closed."""
@@ -111,21 +140,10 @@ class Queue:
                 if not self._groups:
                     self._changed.wait()
                     continue
-                key = min(self._groups, key=self._due)
-                if (early := self._due(key) - time.monotonic()) > 0:
-                    self._changed.wait(early)
-                    continue
-                first, *others = self._groups[key].jobs
-                batch, room = [first], 0 if key is None else self._largest - first.rows
-                for job in others:
-                    if not room:
-                        break
-                    if job.rows <= room:
-                        batch.append(job)
-                        room -= job.rows
-                for job in batch:
-                    self._remove(key, job)
-                return batch
+                group = min(self._groups.values(), key=_DUE)
+                if (early := group.due - time.monotonic()) <= 0:
+                    return self._remove(group, self._batch(group))
+                self._changed.wait(early)
             return []
 
     def _run(self, jobs: list[_Job]) -> bool:
@@ -134,14 +152,8 @@ class Queue:
         start = time.monotonic()
         outcomes = self.model.run([job.request for job in jobs])
         end = time.monotonic()
-        self._metrics.compute_seconds.observe(end - start)
-        self._metrics.batch_size.observe(sum(job.rows or 1 for job in jobs))
-        for job in jobs:
-            self._metrics.queue_seconds.observe(start - job.arrived)
-        self._finished.extend(zip(jobs, outcomes, strict=True))
-        with self._lock:
-            more = any(self._due(key) <= end for key in self._groups)
-        if not more or len(jobs) > 1 or end - start > _GATHER_SECONDS / 3:
+        self._finished.append((jobs, outcomes, start, end))
+        if len(jobs) > 1 or end - start > _GATHER_SECONDS / 3 or None not in self._groups:
             self._loop.call_soon_threadsafe(self._deliver)
         elif not self._gathering:
             self._gathering = True
@@ -150,10 +162,17 @@ class Queue:
 
     def _deliver(self) -> None:
         self._gathering = False  # first, so that a result which comes too late sets a new timer
+        metrics = self._metrics
         while self._finished:
-            job, outcome = self._finished.popleft()
-            if not job.outcome.cancelled():
-                job.outcome.set_result(outcome)
+            jobs, outcomes, start, end = self._finished.popleft()
+            rows = 0
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                rows += job.rows or 1
+                metrics.queue_seconds.observe(start - job.arrived)
+                if not job.outcome.cancelled():
+                    job.outcome.set_result(outcome)
+            metrics.compute_seconds.observe(end - start)
+            metrics.batch_size.observe(rows)
 
     def _work(self) -> None:
         while self._run(self._take()):  # no variable keeps the last batch's arrays

@@ -1,7 +1,7 @@
 """What the server does, whichever protocol asks."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from ._tensors import DATATYPES, Request, Tensors, dimensions
 
 _T = TypeVar("_T")
 
-_INLINE_BYTES = 2**16  # up to here, a trip to another thread costs more than it frees the loop
+INLINE_BYTES = 2**16  # up to here, a trip to another thread costs more than it frees the loop
 _CODEC_THREADS = 2  # which also bounds the memory that parsers take at once
 _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "tensorrt": "tensorrt_plan"}
 
@@ -102,11 +102,13 @@ class Service:
             for name, queue in self.queues.items()
         ]
 
-    async def convert(self, size: int | None, function: Callable[..., _T], *args: Any) -> _T:
-        """Decodes or encodes about `size` bytes, off the event loop unless they are few."""
-        if size is not None and size <= _INLINE_BYTES:
-            return function(*args)
-        return await asyncio.get_running_loop().run_in_executor(self._codecs, function, *args)
+    def aside(self, function: Callable[..., _T], *args: Any) -> Awaitable[_T]:
+        """Decodes or encodes off the event loop."""
+        return asyncio.get_running_loop().run_in_executor(self._codecs, function, *args)
+
+    async def convert(self, size: int, function: Callable[..., _T], *args: Any) -> _T:
+        """Decodes or encodes about `size` bytes, aside unless they are few."""
+        return function(*args) if size <= INLINE_BYTES else await self.aside(function, *args)
 
 
 class Call:
@@ -170,9 +172,6 @@ class Call:
             self._service.pending_bytes += size - self._held
             self._held = size
 
-    async def infer(self, queue: Queue, request: Request) -> Tensors:
+    def infer(self, queue: Queue, request: Request) -> Awaitable[Tensors]:
         self.hold(footprint(request.feeds))
-        outcome = await queue.infer(request)
-        if isinstance(outcome, Exception):
-            raise as_refusal(outcome)
-        return outcome
+        return queue.infer(request)

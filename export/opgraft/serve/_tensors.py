@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<I")  # before each element of BYTES
 _ABSENT_EXTENSIONS = {"shared_memory_region": "shared memory", "classification": "classification"}
 
 
-@dataclass
+@dataclass(slots=True)
 class Request:
     feeds: Tensors
     outputs: list[str]
@@ -148,9 +148,9 @@ def from_bytes(info: TensorInfo, shape: Sequence[int], raw: bytes | memoryview) 
         )
     if info.dtype.kind == "b":  # kernels assume 0 or 1
         return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
-    if len(raw) <= QUICK_COPY_BYTES:
-        return np.ndarray(shape, info.dtype, bytes(raw))  # which is aligned
-    return np.require(np.ndarray(shape, info.dtype, raw), requirements="A")
+    array = np.ndarray(shape, info.dtype, raw)
+    # The runner would align a large one too, but while the model waits.
+    return array if len(raw) <= QUICK_COPY_BYTES else np.require(array, requirements="A")
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:
