@@ -25,8 +25,8 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
-        if "load" in parts:
-            print(outcome := load.run(Path(folder), _REQUESTS), flush=True)
+        for workers in (1, 2) if "load" in parts else ():
+            print(outcome := load.run(Path(folder), _REQUESTS, workers), flush=True)
             if not outcome.passed:
                 sys.exit(1)
         for part in (part for part in parts if part in _WORKLOADS):

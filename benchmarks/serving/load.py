@@ -117,6 +117,7 @@ class Case:
 @dataclass
 class Outcome:
     sent: int
+    workers: int
     right: Counter[str] = field(default_factory=Counter)
     wrong: list[str] = field(default_factory=list)
     memory: list[int] = field(default_factory=list)
@@ -142,7 +143,8 @@ class Outcome:
     def __str__(self) -> str:
         bad = sum(self.right[kind] for kind in _FAULTS)
         lines = [
-            f"Load: {self.sent} requests from {CLIENTS} clients in {self.seconds:.0f} s",
+            f"Load: {self.sent} requests from {CLIENTS} clients in {self.seconds:.0f} s, "
+            f"with --workers={self.workers}",
             f"{self.right.total() - bad} right results, {bad} right refusals, "
             f"{len(self.wrong)} wrong, {self.sent - self.answered} lost",
             f"the server counted {self.counted:.0f}, ran {self.rows_per_batch:.1f} rows a batch, "
@@ -179,12 +181,13 @@ async def _drive(server: Server, out: Outcome) -> None:
     await asyncio.gather(*(_client(client, server, numbers, out) for client in clients))
 
 
-def run(folder: Path, requests: int) -> Outcome:
+def run(folder: Path, requests: int, workers: int) -> Outcome:
     example = torch.randn(2, 4, 2, 8), torch.tensor([3, 5])
     dynamic = {"x": {0: "rows", 3: "width"}, "index": {0: torch.export.Dim.DYNAMIC}}
     opgraft.to_onnx(_Model().eval(), example, folder / "load.onnx", dynamic_shapes=dynamic)
-    out = Outcome(requests)
-    with opgraft_serve(folder / "load.onnx", "--max-batch=16", "--threads=1") as server:
+    out = Outcome(requests, workers)
+    flags = "--max-batch=16", "--threads=1", f"--workers={workers}"
+    with opgraft_serve(folder / "load.onnx", *flags) as server:
         start = time.perf_counter()
         uvloop.run(_drive(server, out))
         out.seconds = time.perf_counter() - start

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -21,6 +22,8 @@ from .servers import PATIENCE, Server, opgraft_serve, opgraft_triton, tritonserv
 
 _TOLERANCE = 1e-4
 _PROTOCOLS: Mapping[str, type[Http | Grpc]] = {"HTTP": Http, "gRPC": Grpc}
+_TWO = {"opgraft": "--workers=2", "Triton": "--instances=2"}
+_EMPTY = "grpc.aio", "with an empty handler"
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,11 @@ class Workload:
     rounds: int  # short and many, as a shared machine's speed drifts
     requests: int  # in each round
     settings: Sequence[str]  # flags that both servers get, in turn; the first has no batching
-    triton_only: Sequence[str]
+    doubled: Sequence[str]  # more, with which each runs the model in two processes
     target: float | None = None
+
+    def flags(self, product: str) -> list[str]:
+        return [*self.settings, *(f"{flags} {_TWO[product]}" for flags in self.doubled)]
 
 
 class _Small(torch.nn.Module):
@@ -52,9 +58,8 @@ def small(folder: Path) -> Workload:
     clips, path = torch.randn(16, 4, 3, 16, 16), folder / "small.onnx"
     opgraft.to_onnx(_Small().eval(), (clips,), path, dynamic_shapes={"x": {0: "batch"}})
     settings = [f"--threads=1 --max-batch={rows}" for rows in (1, 16, 32)]
-    doubled = [f"{flags} --instances=2" for flags in settings]
     return Workload(
-        "Small model", path, clips[:, None].numpy(), 32, 21, 1000, settings, doubled, 1.5
+        "Small model", path, clips[:, None].numpy(), 32, 21, 1000, settings, settings, 1.5
     )
 
 
@@ -64,7 +69,7 @@ def demo(folder: Path) -> Workload:
     (model, (clips,)), path = build(), folder / "video.onnx"
     opgraft.to_onnx(model, (clips,), path, dynamic_shapes={"clips": {0: "batch"}})
     settings = ["--threads=2", "--threads=2 --max-batch=2"]
-    doubled = ["--threads=1 --instances=2"]
+    doubled = ["--threads=1"]
     return Workload("Demo model", path, clips[:, None].numpy(), 4, 5, 8, settings, doubled)
 
 
@@ -124,7 +129,9 @@ class _Traffic:
         await asyncio.wait_for(asyncio.gather(*(send(c, indices) for c in clients)), PATIENCE)
         result.rates.append(requests / (time.perf_counter() - start))
         await asyncio.gather(*(client.close() for client in clients))
-        for index, reply in replies:  # off the clock
+        for index, reply in (
+            replies if model else ()
+        ):  # off the clock; the empty server has no model
             self._check(index, reply)
 
 
@@ -142,29 +149,33 @@ async def _measure(work: Workload, traffic: _Traffic, entries: _Entries) -> dict
 
 
 def _verdicts(work: Workload, results: Mapping[tuple[str, str], _Result]) -> Iterator[str]:
-    def fastest(product: str) -> _Result:
-        return max((r for (who, _), r in results.items() if who == product), key=lambda r: r.rate)
+    def fastest(product: str, count: int | None) -> _Result:
+        return max((results[product, f] for f in work.flags(product)[:count]), key=lambda r: r.rate)
 
-    unbatched = work.settings[0]
-    for title, (ours, theirs) in {
-        "neither batching": (results["opgraft", unbatched], results["Triton", unbatched]),
-        "each at its fastest": (fastest("opgraft"), fastest("Triton")),
+    for title, count in {
+        "neither batching": 1,
+        "each at its fastest with the model in one process": len(work.settings),
+        "each at its fastest": None,
     }.items():
+        ours, theirs = fastest("opgraft", count), fastest("Triton", count)
         rate, tail = ours.rate / theirs.rate, ours.milliseconds(99) / theirs.milliseconds(99)
         text = f"{title}: {rate:.2f} x Triton's requests/s, with {tail:.2f} x its p99"
         if work.target:
             missed = rate < work.target or tail > 1
             text += f" (target >= {work.target}, <= 1){' MISSED' * missed}"
         yield text
+    if _EMPTY in results:
+        ratios = [results[_EMPTY].rate / fastest("Triton", count).rate for count in (1, None)]
+        yield f"an empty handler: {ratios[0]:.2f} x Triton unbatched, {ratios[1]:.2f} x its fastest"
 
 
 def compare(work: Workload, folder: Path) -> Iterator[str]:
     with ExitStack() as stack:
         entries = {}
-        for flags in work.settings:
+        for flags in work.flags("opgraft"):
             server = stack.enter_context(opgraft_serve(work.path, *flags.split()))
             entries["opgraft", flags] = server, work.path.stem
-        names = {flags: f"m{i}" for i, flags in enumerate([*work.settings, *work.triton_only])}
+        names = {flags: f"m{i}" for i, flags in enumerate(work.flags("Triton"))}
         for flags, name in names.items():
             where = f"--output={folder / work.path.stem}", f"--name={name}"
             report = opgraft_triton(work.path, "--backend=python", *where, *flags.split())
@@ -174,6 +185,9 @@ def compare(work: Workload, folder: Path) -> Iterator[str]:
         entries |= {("Triton", flags): (triton, name) for flags, name in names.items()}
 
         for protocol, kind in _PROTOCOLS.items():
+            if kind is Grpc and work.target:
+                program = sys.executable, "-m", f"{__package__}.empty"
+                entries[_EMPTY] = stack.enter_context(opgraft_serve(program=program)), ""
             results = uvloop.run(_measure(work, _Traffic(work, kind), entries))
             lines = [f"{who} {flags}: {result}" for (who, flags), result in results.items()]
             title = f"{work.title}, {protocol}, {work.clients} clients"

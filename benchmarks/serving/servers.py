@@ -64,9 +64,15 @@ class Server:
         samples = [s for family in families for s in family.samples if s.name == name]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
+    def workers(self) -> list[int]:
+        """The ids of the processes that it has started, oldest first."""
+        pid = self.process.pid
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
     def memory(self, field: str = "VmRSS") -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", status)[0])
+        """With that of its workers."""
+        files = [Path(f"/proc/{pid}/status") for pid in (self.process.pid, *self.workers())]
+        return 1024 * sum(int(re.findall(rf"{field}:\s*(\d+)", f.read_text())[0]) for f in files)
 
 
 @contextmanager

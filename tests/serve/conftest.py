@@ -61,8 +61,8 @@ class Gate:
         self._file = folder / "gate"
         self.program = [sys.executable, Path(__file__).with_name("gated.py"), self._file]
 
-    def close(self):
-        self._file.touch()
+    def close(self, only=""):
+        self._file.write_text(str(only))
 
     def wait_for_a_run(self):
         until(self._file.with_suffix(".reached").exists)

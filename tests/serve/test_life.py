@@ -158,8 +158,9 @@ def test_a_model_that_no_guess_suits_asks_for_its_shape(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_short_load_test(tmp_path):
-    outcome = load.run(tmp_path, 3000)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_short_load_test(tmp_path, workers):
+    outcome = load.run(tmp_path, 3000, workers)
     assert (outcome.wrong, outcome.answered, outcome.counted) == ([], 3000, 3000)
     assert len(outcome.right) == 11
     assert outcome.exit_code == 0

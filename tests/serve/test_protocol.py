@@ -209,6 +209,9 @@ def test_metrics(start, protocol):
     assert server.metric("opgraft_errors_total", reason="not_found", protocol=protocol) == 1
     assert server.metric("opgraft_errors_total") == 1
     assert server.metric("opgraft_batch_size_sum", model="double") == 5
+    bounds = "1.0", "2.0", "4.0", "+Inf"
+    assert [server.metric("opgraft_batch_size_bucket", le=le) for le in bounds] == [0, 1, 2, 2]
+    assert server.metric("process_resident_memory_bytes") > 0
     for name in ("queue", "compute"):
         assert server.metric(f"opgraft_{name}_seconds_count", model="double") == 2
         assert server.metric(f"opgraft_{name}_seconds_sum") > 0

@@ -96,6 +96,9 @@ def serve(
     kernels: Kernels = "auto",
     threads: Threads = None,
     tf32: Tf32 = True,
+    workers: Annotated[
+        int, _limit("Processes that share the ports, each with its own models and limits.", 256)
+    ] = 1,
     max_body_mib: Annotated[int, _limit("A request's size.", 2047)] = Limits.body_bytes // MIB,
     max_elements: Annotated[int, _limit("The elements of a request's inputs.")] = Limits.elements,
     max_values: Annotated[int, _limit("Values that are not sent as binary data.")] = Limits.values,
@@ -121,6 +124,8 @@ def serve(
     rows = _largest_batches(max_batch, names)
     arrays = _share("--input", _flags.arrays(input), names)
     shapes = _share("--shapes", _flags.shapes("--shapes", opt_shapes), names)
+    if workers > 1:  # by default, each would take every core
+        threads = threads or max(1, len(os.sched_getaffinity(0)) // workers)
     options = device, kernels, threads, tf32
     sources = [
         Source(each, path, batching(rows[each], max_wait_ms), *options, arrays[each], shapes[each])
@@ -146,4 +151,4 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("opgraft").setLevel(logging.DEBUG if debugging() else logging.INFO)
-    _server.serve(sources, host, http_port, grpc_port, limits, announce)
+    _server.serve(sources, host, http_port, grpc_port, limits, announce, workers)

@@ -158,11 +158,11 @@ class _Inference:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
 
 
-def grpc_server(service: Service) -> grpc.aio.Server:
+def grpc_server(service: Service, shares_port: bool) -> grpc.aio.Server:
     milliseconds = round(service.limits.client_seconds * 1e3)
     server = grpc.aio.server(
         options=[
-            ("grpc.so_reuseport", 0),  # or a second server would share the port without a word
+            ("grpc.so_reuseport", int(shares_port)),  # by default any server could, without a word
             ("grpc.max_receive_message_length", service.limits.body_bytes),
             ("grpc.http2.bdp_probe", 0),  # or each call could send megabytes before it is read
             ("grpc.server_handshake_timeout_ms", milliseconds),

@@ -122,14 +122,14 @@ class _Handler:
         if posted and request.method != "POST":
             return _error(405, f"expected POST, got {request.method}", Allow="POST")
         try:
-            answer = self._about_model(name, version, action) if name else self._get(path)
+            answer = self._about_model(name, version, action) if name else await self._get(path)
         except Refusal as refusal:
             return self._refuse(refusal)
         if not posted and request.method not in ("GET", "HEAD"):
             return _error(405, f"expected GET, got {request.method}", Allow="GET, HEAD")
         return answer
 
-    def _get(self, path: str) -> web.Response:
+    async def _get(self, path: str) -> web.Response:
         service = self._service
         match path.rstrip("/"):
             case "/v2":
@@ -142,7 +142,7 @@ class _Handler:
                 return web.json_response(service.index())
             case "/metrics":
                 return web.Response(
-                    body=prometheus_client.generate_latest(service.metrics.registry),
+                    body=await service.metrics_text(),
                     headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4},
                 )
         raise Refusal(

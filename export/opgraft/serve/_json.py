@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or fal
 _REMEMBERED_PLANS, _REMEMBERED_BYTES = 256, 2048
 _LEADING_ID = re.compile(rb'{"id": ?"([-\w.:]*)", ?(?=")')
 
-_Input = tuple[TensorInfo, list[int], NDArray[Any] | int]  # its values, or its binary size
+_Input = tuple[str, int, Callable[[memoryview], NDArray[Any]]]  # a name, binary size and reader
 
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
 _quoted = json.encoder.encode_basestring_ascii
@@ -131,12 +132,13 @@ def _plan_input(info: TensorInfo, entry: dict[str, Any]) -> _Input:
     if (size is None) == (data is None):
         raise InputError(f"expected {info.name} to have either 'data' or a 'binary_data_size'")
     if size is None:
-        return info, shape, _tensors.from_values(info, shape, data)
+        array = _tensors.from_values(info, shape, data)
+        return info.name, 0, lambda _: array
     if type(size) is not int or size < 0:
         raise InputError(
             f"expected the binary_data_size of {info.name} in bytes, got {brief(size)}"
         )
-    return info, shape, size
+    return info.name, size, _tensors.reader(info, shape, size)
 
 
 def _plan(runner: Runner, request: Any, limits: Limits) -> _Plan:
@@ -150,7 +152,7 @@ def _plan(runner: Runner, request: Any, limits: Limits) -> _Plan:
         binary[index] = _field(parameters, "binary_data", usual)
     headers = [(_field(e, "name", ""), e.get("datatype"), e.get("shape")) for e in entries]
     inputs = list(map(_plan_input, _tensors.check_inputs(runner, headers, limits), entries))
-    size = sum(content for _, _, content in inputs if isinstance(content, int))
+    size = sum(size for _, size, _ in inputs)
     return _Plan(inputs, size, names, binary, _field(request, "id", ""))
 
 
@@ -165,14 +167,16 @@ def decode(
     split, view = len(body) if json_length is None else json_length, memoryview(body)
     if split > len(body):
         raise InputError(f"expected {JSON_LENGTH} within the body's {len(body)} bytes, got {split}")
-    text, request_id = bytes(view[:split]), ""
+    request_id = ""
     if json_length == 0:
         plan = _plan(runner, _bare_tensor(runner, len(body)), limits)
     elif split == len(body) or split > _REMEMBERED_BYTES:
-        plan = _plan(runner, _parse(text, limits), limits)
+        plan = _plan(runner, _parse(bytes(view[:split]), limits), limits)
     else:  # the JSON before binary tensors seldom changes, but for its id
-        if found := _LEADING_ID.match(text):
-            text, request_id = b"{" + text[found.end() :], found[1].decode()
+        if found := _LEADING_ID.match(body, 0, split):
+            text, request_id = b"{" + body[found.end() : split], found[1].decode()
+        else:
+            text = bytes(body[:split])
         plan = _remembered_plan(runner, text, limits)
     if plan.binary_size != len(body) - split:
         raise InputError(
@@ -180,12 +184,9 @@ def decode(
             f"got {len(body) - split}"
         )
     feeds = {}
-    for info, shape, content in plan.inputs:
-        if isinstance(content, int):
-            feeds[info.name] = _tensors.from_bytes(info, shape, view[split : split + content])
-            split += content
-        else:
-            feeds[info.name] = content
+    for name, size, read in plan.inputs:
+        feeds[name] = read(view[split : split + size])
+        split += size
     return HttpRequest(feeds, plan.outputs, plan.id or request_id, plan.binary)
 
 

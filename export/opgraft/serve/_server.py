@@ -4,7 +4,6 @@ import asyncio
 import gc
 import ipaddress
 import os
-import signal
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
@@ -19,8 +18,9 @@ from ._http import http_server
 from ._model import Model
 from ._service import Service
 from ._settings import Limits, Source
+from ._team import Team
+from ._workers import STOP_SIGNALS, supervise
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _BACKLOG = 1024
 _YOUNG_OBJECTS = 10_000  # at Python's 700, the requests in flight alone set off collections
 _POLL_SECONDS = 0.01
@@ -47,10 +47,12 @@ class Ready:
     grpc: str
     loopback: bool
     models: list[Served]
+    workers: int
 
     def __str__(self) -> str:
         warning = "Anyone who can reach these ports can use them: there is no authentication."
-        where = f"Ready: HTTP on {self.http}, gRPC on {self.grpc}, metrics at /metrics."
+        ready = f"Ready, with {self.workers} workers" if self.workers > 1 else "Ready"
+        where = f"{ready}: HTTP on {self.http}, gRPC on {self.grpc}, metrics at /metrics."
         return "\n".join([*map(str, self.models), *[warning] * (not self.loopback), where])
 
 
@@ -58,10 +60,10 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _listen(host: str, port: int, flag: str) -> socket.socket:
+def _listen(host: str, port: int, flag: str, shared: bool = False) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=shared)
     except (socket.gaierror, UnicodeError) as error:
         raise InputError(f"cannot listen on {host!r}: it is not an address or a host") from error
     except OSError as error:
@@ -76,11 +78,21 @@ def _stop_on_signals(service: Service) -> None:
 
     def stop() -> None:
         service.stop()
-        for number in _SIGNALS:  # a second signal does not wait
+        for number in STOP_SIGNALS:  # a second signal does not wait
             loop.add_signal_handler(number, os._exit, 128 + number)
 
-    for number in _SIGNALS:
+    for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
+
+
+def _stop_when_told(service: Service, team: Team) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        loop.remove_reader(team.stop)
+        service.stop()
+
+    loop.add_reader(team.stop, stop)
 
 
 async def _serve(
@@ -90,19 +102,25 @@ async def _serve(
     grpc_port: int,
     limits: Limits,
     announce: Callable[[Ready], None],
+    team: Team | None = None,
 ) -> None:
-    service = Service([source.name for source in sources], limits)
-    _stop_on_signals(service)
+    service, shared = Service([source.name for source in sources], limits, team), team is not None
     async with AsyncExitStack() as stack:
         stack.callback(service.close)
-        listener = stack.enter_context(_listen(host, http_port, "--http-port"))
+        if team:
+            _stop_when_told(service, team)
+            stack.callback((await team.offer(service.metrics)).close)
+        else:
+            _stop_on_signals(service)
+        listener = stack.enter_context(_listen(host, http_port, "--http-port", shared))
         # The kernel ends a connection whose peer has not taken our bytes for so long.
         milliseconds = round(limits.client_seconds * 1e3)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         host, http_port = listener.getsockname()[:2]
-        _listen(host, grpc_port, "--grpc-port").close()  # gRPC would not say why it cannot bind
+        if not shared:  # gRPC would not say why it cannot bind
+            _listen(host, grpc_port, "--grpc-port").close()
 
-        rpc, http = grpc_server(service), http_server(service)
+        rpc, http = grpc_server(service, shared), http_server(service)
         grpc_port = rpc.add_insecure_port(_address(host, grpc_port))
         await rpc.start()
         stack.push_async_callback(rpc.stop, None)
@@ -121,7 +139,8 @@ async def _serve(
             gc.freeze()  # a full collection would otherwise stall requests to walk every module
             gc.set_threshold(_YOUNG_OBJECTS)
             loopback = ipaddress.ip_address(host).is_loopback
-            announce(Ready(_address(host, http_port), _address(host, grpc_port), loopback, served))
+            addresses = _address(host, http_port), _address(host, grpc_port)
+            announce(Ready(*addresses, loopback, served, len(team.loaded) if team else 1))
         await service.stopping.wait()
 
         await site.stop()
@@ -138,6 +157,19 @@ def serve(
     grpc_port: int,
     limits: Limits,
     announce: Callable[[Ready], None],
+    workers: int,
 ) -> None:
     """Returns after SIGTERM or SIGINT, once every accepted request has its answer."""
-    uvloop.run(_serve(sources, host, http_port, grpc_port, limits, announce))
+    if workers == 1:
+        uvloop.run(_serve(sources, host, http_port, grpc_port, limits, announce))
+        return
+    # Workers share their ports, so they would join another server's without noticing.
+    with _listen(host, http_port, "--http-port") as http:
+        host, http_port = http.getsockname()[:2]
+        with _listen(host, grpc_port, "--grpc-port") as rpc:
+            grpc_port = rpc.getsockname()[1]
+
+    def work(report: Callable[[Ready], None], team: Team) -> None:
+        uvloop.run(_serve(sources, host, http_port, grpc_port, limits, report, team))
+
+    supervise(workers, work, announce)

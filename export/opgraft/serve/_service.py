@@ -13,6 +13,7 @@ from ._model import Model
 from ._queue import Queue
 from ._refusal import Reason, Refusal, as_refusal, brief
 from ._settings import Limits
+from ._team import Team
 from ._tensors import DATATYPES, Request, Tensors, dimensions
 
 _T = TypeVar("_T")
@@ -35,8 +36,12 @@ def footprint(tensors: Tensors) -> int:
 
 
 class Service:
-    def __init__(self, names: Sequence[str], limits: Limits) -> None:
-        self.limits, self.metrics = limits, Metrics()
+    def __init__(self, names: Sequence[str], limits: Limits, team: Team | None) -> None:
+        self.limits, self.metrics, self._team = (
+            limits,
+            Metrics(lambda: (self.pending_requests, self.pending_bytes)),
+            team,
+        )
         self.stopping = asyncio.Event()
         self.metadata = {
             "name": "opgraft",
@@ -46,11 +51,11 @@ class Service:
         self.queues: dict[str, Queue | None] = dict.fromkeys(names)  # None while it loads
         self.pending_requests = self.pending_bytes = 0
         self._codecs = ThreadPoolExecutor(_CODEC_THREADS, "codec")
-        self.metrics.pending_requests.set_function(lambda: self.pending_requests)
-        self.metrics.pending_bytes.set_function(lambda: self.pending_bytes)
 
     def add(self, model: Model) -> None:
         self.queues[model.name] = Queue(model, self.limits.queue, self.metrics.of_model(model.name))
+        if self._team:
+            self._team.loaded[self._team.index] += 1
 
     def stop(self) -> None:
         self.stopping.set()
@@ -62,12 +67,19 @@ class Service:
             queue.close()
         self._codecs.shutdown()
 
+    def _loaded(self) -> list[str]:
+        """By every worker, as a client's next connection may reach any. They load in order."""
+        names = [name for name, queue in self.queues.items() if queue]
+        return names[: min(self._team.loaded)] if self._team else names
+
     def ready(self) -> bool:
-        return all(self.queues.values()) and not self.stopping.is_set()
+        return len(self._loaded()) == len(self.queues) and not self.stopping.is_set()
 
     def model_ready(self, name: str, version: str) -> bool:
-        known = version in ("", "1") and self.queues.get(name)
-        return bool(known) and not self.stopping.is_set()
+        return version in ("", "1") and name in self._loaded() and not self.stopping.is_set()
+
+    async def metrics_text(self) -> bytes:
+        return await self._team.metrics() if self._team else self.metrics.text()
 
     def queue(self, name: str, version: str) -> Queue:
         if name not in self.queues:
@@ -97,9 +109,10 @@ class Service:
         return config
 
     def index(self) -> list[dict[str, str]]:
+        loaded = self._loaded()
         return [
-            {"name": name, "version": "1", "state": "READY" if queue else "LOADING"}
-            for name, queue in self.queues.items()
+            {"name": name, "version": "1", "state": "READY" if name in loaded else "LOADING"}
+            for name in self.queues
         ]
 
     def aside(self, function: Callable[..., _T], *args: Any) -> Awaitable[_T]:
@@ -127,7 +140,7 @@ class Call:
         service = self._service
         service.pending_requests -= 1
         service.pending_bytes -= self._held
-        service.metrics.requests(self._model, self._protocol).inc()
+        service.metrics.requests[self._model, self._protocol] += 1
         if error is None:
             return
         if isinstance(error, ConnectionError) or not isinstance(error, Exception):
@@ -137,7 +150,7 @@ class Call:
             raise self._counted(as_refusal(error)) from None
 
     def _count(self, reason: Reason) -> None:
-        self._service.metrics.errors.labels(self._model, self._protocol, reason.name.lower()).inc()
+        self._service.metrics.errors[self._model, self._protocol, reason.name.lower()] += 1
 
     def _counted(self, refusal: Refusal) -> Refusal:
         self._count(refusal.reason)

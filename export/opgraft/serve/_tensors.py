@@ -1,8 +1,9 @@
 """Tensors as the KServe v2 protocol spells them, checked against the model before they are read."""
 
+import functools
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,6 +152,15 @@ def from_bytes(info: TensorInfo, shape: Sequence[int], raw: bytes | memoryview) 
     array = np.ndarray(shape, info.dtype, raw)
     # The runner would align a large one too, but while the model waits.
     return array if len(raw) <= QUICK_COPY_BYTES else np.require(array, requirements="A")
+
+
+def reader(info: TensorInfo, shape: Sequence[int], size: int) -> Callable[[Any], NDArray[Any]]:
+    """Does as `from_bytes` does, for many requests of this shape and size."""
+    plain = info.dtype.kind in "iuf" and size == math.prod(shape) * info.dtype.itemsize
+    if plain and size <= QUICK_COPY_BYTES:
+        view: Callable[..., NDArray[Any]] = np.ndarray
+        return functools.partial(view, tuple(shape), info.dtype)
+    return functools.partial(from_bytes, info, shape)
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:
