@@ -4,13 +4,13 @@ Each export runs in a process of its own, so that its time and peak memory can b
 """
 
 import functools
+import gc
 import json
 import logging
 import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -106,11 +106,12 @@ def depth() -> Iterator[Row]:
     def seconds(count: int) -> float:
         model = torch.nn.Sequential(*(Block() for _ in range(count))).eval()
         program = functional(torch.export.export(model, (torch.randn(zoo.FRAMES, 16, 4, 4),)))
-        return timeit.timeit(lambda: found.append(len(rewrite(program)[0]) / count), number=1)
+        gc.collect()  # or the capture's garbage sets off a walk of all of torch in some rounds
+        start = time.perf_counter()
+        assert len(rewrite(program)[0]) == 4 * count
+        return time.perf_counter() - start
 
-    found: list[float] = []
     tenth, whole = zip(*((seconds(4), seconds(40)) for _ in range(3)), strict=True)
-    assert set(found) == {4}
     timings = {"ours": summarise(whole), TENTH: summarise(tenth)}
     yield Row("Rewriting 40 blocks", timings, [Target(TENTH, at_most=13)])
 
