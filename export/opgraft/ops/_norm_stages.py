@@ -42,10 +42,7 @@ class Layout(NamedTuple):
 
     def parameters(self, input: Tensor, *tensors: Tensor | None) -> list[Any]:
         rank = input.dim()
-        return [
-            tensor if tensor is None or tensor.ndim == 1 else self.parameter(tensor, rank)
-            for tensor in as_reals(input, *tensors)
-        ]
+        return [self.parameter(tensor, rank) for tensor in as_reals(input, *tensors)]
 
     def result(self, input: Tensor, output: Tensor) -> Tensor:
         return in_layout_of(input, output, bool(self.channels_last))
