@@ -15,7 +15,7 @@ PROFILE = {"x": [(1, 1), (2, 4), (3, 8)]}
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def engine_server(request, start, tmp_path):
+def engine_server(request, start, tmp_path, workers):
     if request.param == "real":
         backends.need_gpu()
         backend, module = "auto", "opgraft"
@@ -24,9 +24,11 @@ def engine_server(request, start, tmp_path):
         backend, module = "tensorrt", "tests.serve.faked"
     path = tmp_path / "double.engine"
     opgraft.build_engine(models.write(tmp_path, "double"), path, shapes=PROFILE, backend=backend)
-    return start(path, "--max-batch=8", program=[sys.executable, "-m", module])
+    flags = "--max-batch=8", f"--workers={workers}"
+    return start(path, *flags, program=[sys.executable, "-m", module])
 
 
+@pytest.mark.parametrize("workers", [1, 2])
 def test_an_engine_is_served_within_its_profile(engine_server):
     assert "batches of up to 3, as the engine's profile stops at 3" in engine_server.log()
     x = floats(3, 8)
