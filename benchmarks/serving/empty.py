@@ -1,4 +1,4 @@
-"""A grpc.aio server that answers each inference with nothing: the most that ours could reach."""
+"""A grpc.aio server that answers each inference with nothing: a bound on one of our workers."""
 
 import asyncio
 import gc
@@ -15,10 +15,8 @@ async def _answer(request: bytes, context: Any) -> bytes:
 
 
 async def _serve() -> None:
-    server, handlers = (
-        grpc.aio.server(),
-        {"ModelInfer": grpc.unary_unary_rpc_method_handler(_answer)},
-    )
+    server = grpc.aio.server()
+    handlers = {"ModelInfer": grpc.unary_unary_rpc_method_handler(_answer)}
     server.add_registered_method_handlers("inference.GRPCInferenceService", handlers)
     port = server.add_insecure_port(f"{HOST}:0")
     await server.start()

@@ -129,10 +129,9 @@ class _Traffic:
         await asyncio.wait_for(asyncio.gather(*(send(c, indices) for c in clients)), PATIENCE)
         result.rates.append(requests / (time.perf_counter() - start))
         await asyncio.gather(*(client.close() for client in clients))
-        for index, reply in (
-            replies if model else ()
-        ):  # off the clock; the empty server has no model
-            self._check(index, reply)
+        if model:  # the empty server has none
+            for index, reply in replies:  # off the clock
+                self._check(index, reply)
 
 
 _Entries = Mapping[tuple[str, str], tuple[Server, str]]  # by product and flags, with a model's name
