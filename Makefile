@@ -20,13 +20,15 @@ FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*
 setup: .venv/built
 
 # Dependencies come first and alone, because nvcc is one of them. TensorRT 10's lean library is
-# there to test the plugins against both major versions.
+# there to test the plugins against both major versions. mmengine's yapf writes a cache when it is
+# first imported, which one test worker would read while the other writes it.
 .venv/dependencies: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	$(INSTALL) -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
 	$(INSTALL) --no-deps --upgrade --target .venv/tensorrt-10 \
 		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
 	$(INSTALL) --no-deps 'mmcv-lite==2.2.*' mmengine
+	.venv/bin/python -c 'import yapf'
 	$(if $(GPU),$(INSTALL) 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
 	touch $@
 
