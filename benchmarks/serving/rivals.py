@@ -129,9 +129,11 @@ class _Traffic:
         await asyncio.wait_for(asyncio.gather(*(send(c, indices) for c in clients)), PATIENCE)
         result.rates.append(requests / (time.perf_counter() - start))
         await asyncio.gather(*(client.close() for client in clients))
-        if model:  # the empty server has none
-            for index, reply in replies:  # off the clock
+        for index, reply in replies:  # off the clock
+            if model:
                 self._check(index, reply)
+            elif reply != b"":
+                raise AssertionError(f"request {index} to the empty server got {reply}")
 
 
 _Entries = Mapping[tuple[str, str], tuple[Server, str]]  # by product and flags, with a model's name
