@@ -101,7 +101,7 @@ class Runner(ABC):
         Without `stream`, the call waits for all earlier work on the device and for its own. With
         one, it is ordered after the work on that stream, and device results are ready in its order.
         """
-        # The checks take as long as a small model, so a call like the last one skips them.
+        # The checks show in a small model's time, so a call like the last one skips them.
         form = _form(inputs, outputs) if stream is None and self._gpu is None else None
         accepted, wanted = self._accepted
         if form is not None and form == accepted:

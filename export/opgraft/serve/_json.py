@@ -167,16 +167,14 @@ def decode(
     split, view = len(body) if json_length is None else json_length, memoryview(body)
     if split > len(body):
         raise InputError(f"expected {JSON_LENGTH} within the body's {len(body)} bytes, got {split}")
-    request_id = ""
+    text, request_id = bytes(view[:split]), ""
     if json_length == 0:
         plan = _plan(runner, _bare_tensor(runner, len(body)), limits)
     elif split == len(body) or split > _REMEMBERED_BYTES:
-        plan = _plan(runner, _parse(bytes(view[:split]), limits), limits)
+        plan = _plan(runner, _parse(text, limits), limits)
     else:  # the JSON before binary tensors seldom changes, but for its id
-        if found := _LEADING_ID.match(body, 0, split):
-            text, request_id = b"{" + body[found.end() : split], found[1].decode()
-        else:
-            text = bytes(body[:split])
+        if found := _LEADING_ID.match(text):
+            text, request_id = b"{" + text[found.end() :], found[1].decode()
         plan = _remembered_plan(runner, text, limits)
     if plan.binary_size != len(body) - split:
         raise InputError(

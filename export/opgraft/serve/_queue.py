@@ -1,7 +1,6 @@
 """One model's waiting requests, and the thread that runs them in batches."""
 
 import asyncio
-import operator
 import threading
 import time
 from collections import deque
@@ -34,10 +33,8 @@ class _Group:
     key: Hashable  # None for those that run alone
     jobs: list[_Job] = field(default_factory=list)
     rows: int = 0
-    due: float = 0  # when its next batch may run
 
 
-_DUE = operator.attrgetter("due")
 _Finished = tuple[list[_Job], list[Tensors | Exception], float, float]  # with its start and end
 
 
@@ -77,7 +74,6 @@ class Queue:
             group.rows += rows
             self._length += 1
             if len(group.jobs) == 1 or group.rows - rows < self._largest <= group.rows:
-                self._update(group)
                 self._changed.notify()
         try:
             outcome = await job.outcome
@@ -94,8 +90,6 @@ class Queue:
         """Stops waiting for batches to fill."""
         with self._lock:
             self._wait = 0
-            for group in self._groups.values():
-                self._update(group)
             self._changed.notify()
 
     def close(self) -> None:
@@ -104,21 +98,17 @@ class Queue:
             self._changed.notify()
         self._thread.join()
 
-    def _update(self, group: _Group) -> None:
-        """After its jobs or the wait have changed."""
-        if not group.jobs:
-            del self._groups[group.key]
-        elif group.key is None or group.rows >= self._largest:
-            group.due = group.jobs[0].arrived
-        else:
-            group.due = group.jobs[0].arrived + self._wait
+    def _due(self, group: _Group) -> float:
+        full = group.key is None or group.rows >= self._largest
+        return group.jobs[0].arrived + (0 if full else self._wait)
 
     def _remove(self, group: _Group, jobs: list[_Job]) -> list[_Job]:
         for job in jobs:
             group.jobs.remove(job)
             group.rows -= job.rows
         self._length -= len(jobs)
-        self._update(group)
+        if not group.jobs:
+            del self._groups[group.key]
         return jobs
 
     def _batch(self, group: _Group) -> list[_Job]:
@@ -140,8 +130,8 @@ class Queue:
                 if not self._groups:
                     self._changed.wait()
                     continue
-                group = min(self._groups.values(), key=_DUE)
-                if (early := group.due - time.monotonic()) <= 0:
+                group = min(self._groups.values(), key=self._due)
+                if (early := self._due(group) - time.monotonic()) <= 0:
                     return self._remove(group, self._batch(group))
                 self._changed.wait(early)
             return []

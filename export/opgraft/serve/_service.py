@@ -37,11 +37,8 @@ def footprint(tensors: Tensors) -> int:
 
 class Service:
     def __init__(self, names: Sequence[str], limits: Limits, team: Team | None) -> None:
-        self.limits, self.metrics, self._team = (
-            limits,
-            Metrics(lambda: (self.pending_requests, self.pending_bytes)),
-            team,
-        )
+        self.limits, self._team = limits, team
+        self.metrics = Metrics(lambda: (self.pending_requests, self.pending_bytes))
         self.stopping = asyncio.Event()
         self.metadata = {
             "name": "opgraft",
