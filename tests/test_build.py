@@ -80,7 +80,6 @@ LOW, USUAL, HIGH = PROFILE["x"]
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shapes": None}, r"x: float32 \[batch, 4, 3, height, width\] is dynamic"),
         ({"shapes": {"y": PROFILE["x"]}}, "no input 'y'; its inputs are x"),
         ({"shapes": {"x": USUAL}}, r"as \(min, opt, max\)"),
         ({"shapes": {"x": (HIGH, USUAL, LOW)}}, "min <= opt <= max"),

@@ -21,10 +21,13 @@ pytest.importorskip("tensorrt_rtx", reason="the stand-ins borrow its enumeration
 from .support import fake_gpu
 
 
+def build(source, path, **options):
+    return opgraft.build_engine(source, path, **{"backend": "tensorrt", "verify": False} | options)
+
+
 @pytest.fixture
 def engine(driver, exported, tmp_path):
-    opgraft.build_engine(exported[1], tmp_path / "m.engine", shapes=PROFILE, backend="tensorrt")
-    return tmp_path / "m.engine"
+    return build(exported[1], tmp_path / "m.engine", shapes=PROFILE).path
 
 
 @pytest.mark.parametrize("kind", fake_gpu.FAKED, ids=lambda kind: kind.__name__)
@@ -37,9 +40,7 @@ def test_the_stand_ins_have_only_real_methods(kind):
 @pytest.mark.parametrize(("kernels", "bodies"), [("auto", 2), ("all", 0), ("none", 7)])
 def test_the_parser_is_left_no_choice(driver, exported, tmp_path, kernels, bodies):
     path = tmp_path / "m.engine"
-    report = opgraft.build_engine(
-        exported[1], path, shapes=PROFILE, backend="tensorrt", kernels=kernels, tf32=False
-    )
+    report = build(exported[1], path, shapes=PROFILE, kernels=kernels, tf32=False)
     parsed = onnx.load_from_string(pickle.loads(path.read_bytes()[len(fake_gpu.HEADER) :])[0])
     plugins = [node.name for node in report.nodes if node.runs_as == "plugin"]
     assert len(report.nodes) - len(plugins) == bodies
@@ -59,7 +60,7 @@ def test_a_node_that_did_not_become_a_plugin_fails_the_build(
 
 
 def test_the_timing_cache_is_read_and_written(driver, exported, tmp_path):
-    cache, options = tmp_path / "timing.cache", {"shapes": PROFILE, "backend": "tensorrt"}
+    cache, options = tmp_path / "timing.cache", {"backend": "tensorrt", "verify": False}
     for expected in (b"+", b"++"):
         opgraft.build_engine(exported[1], tmp_path / "m.engine", timing_cache=cache, **options)
         assert cache.read_bytes() == expected

@@ -8,6 +8,7 @@ nothing about TensorRT itself: the `gpu` tests do that.
 import contextlib
 import ctypes
 import pickle
+import sys
 import types
 
 import numpy as np
@@ -19,6 +20,33 @@ from opgraft.runtime._model import interface, our_nodes
 from opgraft.runtime._onnx_runner import OnnxRunner
 
 HEADER = b"ftrt".ljust(24, b"\0")
+# By op type, the inputs whose values set a shape.
+SIZE_INPUTS = {"Resize": 3, "TopK": 1, "Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
+
+
+def size_inputs(model):
+    used = {
+        name
+        for node in model.graph.node
+        for index, name in enumerate(node.input)
+        if index == SIZE_INPUTS.get(node.op_type)
+    }
+    return used & {info.name for info in interface(model)[0]}
+
+
+def input_names(model):
+    """What the parser calls each input: one that is also an output gives its name up."""
+    inputs, outputs = ([info.name for info in infos] for infos in interface(model))
+    return {name: f"__{name}" if name in outputs else name for name in inputs}
+
+
+def lacks_a_standard_plugin(model):
+    """These nodes are plugins that only init_libnvinfer_plugins registers."""
+    return not sys.modules["tensorrt"].standard_plugins and any(
+        node.op_type in ("RoiAlign", "DeformConv")
+        or (node.op_type == "ScatterElements" and any(a.s for a in node.attribute))
+        for node in model.graph.node
+    )
 
 
 def view(address, shape, dtype):
@@ -46,6 +74,8 @@ class Driver:
         return {
             "cuCtxGetCurrent": lambda: [bindings.CUcontext(0)],
             "cuDeviceGetCount": lambda: [1],
+            "cuDriverGetVersion": lambda: [13000],
+            "cuDeviceGetAttribute": lambda: [8 if args[0].name.endswith("MAJOR") else 6],
             "cuDeviceGet": lambda: [bindings.CUdevice(0)],
             "cuDevicePrimaryCtxRetain": lambda: [bindings.CUcontext(1)],
             "cuPointerGetAttribute": lambda: [0],
@@ -87,22 +117,34 @@ class IExecutionContext:
 
     def __init__(self, engine):
         self._engine, self._addresses, self._allocators = engine, {}, {}
-        self._shapes = {info.name: info.shape for info in engine._inputs}
+        self._shapes = {name: info.shape for name, info in engine._inputs.items()}
+        self._kept_alive = []  # the bindings never let go of an allocator
+
+    def _read(self, name, shape, dtype):
+        return view(self._addresses[name], shape, dtype)
 
     def _evaluate(self, read):
-        feeds = {i.name: read(i.name, self._shapes[i.name], i.dtype) for i in self._engine._inputs}
+        feeds = {
+            info.name: (self._read if name in self._engine._sizes else read)(
+                name, self._shapes[name], info.dtype
+            )
+            for name, info in self._engine._inputs.items()
+        }
         return self._engine._runner.run(feeds)
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
-        return True
+        return name in self._engine._inputs
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-        return address > 0 and address % 256 == 0
+        aligned = name in self._engine._sizes or address % 256 == 0
+        return name in self._engine._tensors and address > 0 and aligned
 
     def set_output_allocator(self, name, allocator):
         self._allocators[name] = allocator
+        self._kept_alive.append(allocator)
+        return True
 
     def infer_shapes(self):
         return []
@@ -114,16 +156,23 @@ class IExecutionContext:
         ]
         return [a if a == b else -1 for a, b in zip(*shapes, strict=True)]
 
+    def _notified_shape(self, result):
+        return result.shape
+
     def execute_async_v3(self, stream):
         self._stream = stream
         if self.profiler:
             self.profiler.report_layer_time("everything", 1.5)
-        for name, result in self._evaluate(lambda n, s, d: view(self._addresses[n], s, d)).items():
+        for name, result in self._evaluate(self._read).items():
             if allocator := self._allocators.get(name):
-                self._addresses[name] = allocator.reallocate_output_async(
-                    name, 0, result.nbytes, 256, stream
-                )
-                allocator.notify_shape(name, result.shape)
+                self._addresses[name] = 0
+                with contextlib.suppress(BaseException):  # as the bindings do
+                    self._addresses[name] = allocator.reallocate_output_async(
+                        name, 0, result.nbytes, 256, stream
+                    )
+                if not self._addresses[name]:
+                    return False
+                allocator.notify_shape(name, self._notified_shape(result))
             view(self._addresses[name], result.shape, result.dtype)[...] = result
         return True
 
@@ -134,8 +183,10 @@ class ICudaEngine:
         inferred = {value.name: value for value in model.graph.value_info}
         for output in model.graph.output:  # TensorRT works out the rank of each
             output.CopyFrom(inferred.get(output.name, output))
-        self._inputs, outputs = interface(model)
-        self._tensors = {info.name: info for info in self._inputs + outputs}
+        (inputs, outputs), names = interface(model), input_names(model)
+        self._inputs = {names[info.name]: info for info in inputs}
+        self._sizes = {names[name] for name in size_inputs(model)}
+        self._tensors = self._inputs | {info.name: info for info in outputs}
         self._runner, self._profile = OnnxRunner(model, kernels="all"), profile
 
     @property
@@ -146,23 +197,28 @@ class ICudaEngine:
         return list(self._tensors)[index]
 
     def get_tensor_mode(self, name):
-        return (
-            real.TensorIOMode.INPUT
-            if self._tensors[name] in self._inputs
-            else real.TensorIOMode.OUTPUT
-        )
+        return real.TensorIOMode.INPUT if name in self._inputs else real.TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
         return getattr(real, self._tensors[name].dtype.name)
+
+    def get_tensor_format(self, name):
+        return real.TensorFormat.LINEAR
 
     def get_tensor_shape(self, name):
         return real.Dims([-1 if isinstance(d, str) else d for d in self._tensors[name].shape])
 
     def get_tensor_location(self, name):
-        return real.TensorLocation.DEVICE
+        return real.TensorLocation.HOST if name in self._sizes else real.TensorLocation.DEVICE
+
+    def is_shape_inference_io(self, name):
+        return name in self._sizes
 
     def get_tensor_profile_shape(self, name, index):
         return list(map(real.Dims, self._profile[name]))
+
+    def get_tensor_profile_values(self, index, name, /):
+        return list(map(list, self._profile[name]))
 
     def create_execution_context(self):
         return IExecutionContext(self)
@@ -174,26 +230,45 @@ class Runtime:
 
     def deserialize_cuda_engine(self, content):
         try:
-            return ICudaEngine(*pickle.loads(content[len(HEADER) :]))
+            model, profile = pickle.loads(content[len(HEADER) :])
         except pickle.UnpicklingError:
             return self._logger.log(real.ILogger.ERROR, "Size specified in header\ndoes not match")
+        if lacks_a_standard_plugin(onnx.load_from_string(model)):
+            return self._logger.log(real.ILogger.ERROR, "Cannot find plugin")
+        return ICudaEngine(model, profile)
 
 
 class OnnxParser:
     """Like TensorRT 10.1's, it makes a plugin only of a node that has no body."""
 
+    num_errors = 0
+
     def __init__(self, network, logger):
-        self._network = network
+        self._network, self._logger = network, logger
+
+    def get_error(self, index):
+        raise IndexError(index)
 
     def parse(self, content, path):
         model = onnx.load_from_string(content)
+        if lacks_a_standard_plugin(model):
+            self._logger.log(real.ILogger.ERROR, "plugin was not found in the plugin registry")
+            return False
         bodies = {function.name for function in model.functions}
         plugins = [node.name for node in our_nodes(model) if node.op_type not in bodies]
         layers = [
             types.SimpleNamespace(name=name, type=real.LayerType.PLUGIN_V3) for name in plugins
         ]
+        inputs = [
+            types.SimpleNamespace(name=parsed, is_shape_tensor=name in size_inputs(model))
+            for name, parsed in input_names(model).items()
+        ]
         vars(self._network).update(
-            content=content, num_layers=len(layers), get_layer=layers.__getitem__
+            content=content,
+            num_layers=len(layers),
+            get_layer=layers.__getitem__,
+            num_inputs=len(inputs),
+            get_input=inputs.__getitem__,
         )
         return True
 
@@ -227,9 +302,10 @@ class Builder:
         return IBuilderConfig()
 
     def create_optimization_profile(self):
-        return types.SimpleNamespace(
-            set_shape=lambda name, *three: self._profile.update({name: three})
-        )
+        def record(name, *three):
+            self._profile[name] = three
+
+        return types.SimpleNamespace(set_shape=record, set_shape_input=record)
 
     def build_serialized_network(self, network, config):
         return HEADER + pickle.dumps((network.content, self._profile))
@@ -244,7 +320,13 @@ def tensorrt():
         get_creator=lambda *_: loaded[0] if loaded else None,
         load_library=lambda path: loaded.append(path) or path,
     )
+
+    def init_libnvinfer_plugins(logger, namespace):
+        module.standard_plugins = namespace == ""
+        return True
+
     vars(module).update({name: value for name, value in vars(real).items() if name[0] != "_"})
     vars(module).update({kind.__name__: kind for kind in FAKED})
     vars(module).update(__version__="11.1.0", get_plugin_registry=lambda: registry, loaded=loaded)
+    vars(module).update(init_libnvinfer_plugins=init_libnvinfer_plugins, standard_plugins=False)
     return module

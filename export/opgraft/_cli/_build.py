@@ -22,11 +22,26 @@ def build(
         Path | None, typer.Option(help="Read if it exists, and written.")
     ] = None,
     tf32: Tf32 = True,
+    compute_capability: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="7.5,8.9", help="The GPUs that TensorRT-RTX builds for, in place of this one."
+        ),
+    ] = None,
+    verify: Annotated[
+        bool | None,
+        typer.Option(
+            "--verify/--no-verify",
+            help="Require the engine to agree with the file, or skip that check. By default it is "
+            "made where there is a GPU, and a mismatch is a warning.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Build a TensorRT or TensorRT-RTX engine from an ONNX file.
 
-    The smallest and largest shapes are by default the usual ones.
+    The smallest and largest shapes are by default the usual ones, and those are by default the
+    export's example. For an input whose values set a shape, the flags give its values.
     """
     low, high = _flags.shapes("--min-shapes", min_shapes), _flags.shapes("--max-shapes", max_shapes)
     usual = _flags.shapes("--opt-shapes", opt_shapes)
@@ -44,5 +59,9 @@ def build(
             kernels=kernels,
             timing_cache=timing_cache,
             tf32=tf32,
+            compute_capabilities=[
+                each.strip() for value in compute_capability or () for each in value.split(",")
+            ],
+            verify=verify,
         )
     show(report, as_json)

@@ -26,7 +26,10 @@ def debugging() -> bool:
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """Shows each step of long work: under a spinner on a terminal, and otherwise as a line."""
+    """Shows each step of long work: under a spinner on a terminal, and otherwise as a line.
+
+    A warning always gets a line of its own.
+    """
     log, terminal = logging.getLogger("opgraft"), sys.stderr
     with ExitStack() as stack:
         status = None
@@ -38,7 +41,13 @@ def progress() -> Iterator[None]:
 
         class Steps(logging.Handler):
             def emit(self, record: logging.LogRecord) -> None:
-                if status:
+                if record.levelno >= logging.WARNING:
+                    line = f"warning: {' '.join(record.getMessage().split())}"
+                    if status:
+                        status.console.print(Text(line), soft_wrap=True)
+                    else:
+                        print(line, file=terminal, flush=True)
+                elif status:
                     status.update(Text(record.getMessage()))
                 else:
                     print(f"{record.getMessage()}...", file=terminal, flush=True)

@@ -1,8 +1,9 @@
 """Builds engines with TensorRT or TensorRT-RTX."""
 
 import logging
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,23 +11,19 @@ from typing import Any
 
 import onnx
 
-from .._errors import InputError, OpgraftError, UnavailableError, require_choice
+from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, require_choice
 from .._files import PathLike, publish, require_distinct, require_file, staging, write_atomically
-from . import _cuda, _tensorrt
+from . import _cuda, _network, _rtx, _tensorrt
+from ._engine_check import EngineCheck, Outcome
 from ._inline import drop_bodies, inline
-from ._model import graphs, interface, our_nodes, read_model
+from ._model import interface, our_nodes, read_model
 from ._placement import Placement, bodies, place
-from ._runner import TensorInfo, check_names, check_shape, spell
+from ._profile import Profile, Ranges, add_profile, choose_profile
+from ._runner import check_names
+from ._samples import example_shapes
 
 BACKENDS = ("auto", *_tensorrt.EXTRAS)
-_MAX_DIMENSION = 2**31 - 1
-_NOT_ON_RTX = {
-    "NonZero": "give the model's results a fixed size, as ops.nms_padded does",
-    "NonMaxSuppression": "export with ops.nms_padded",
-    "DeformConv": "export with opgraft.to_onnx",
-}
-
-Profile = Mapping[str, Sequence[Sequence[int]]]
+_VERIFY_LATER = "`opgraft verify ENGINE --reference FILE --input ...` checks it on your own inputs"
 
 _log = logging.getLogger("opgraft")
 
@@ -40,6 +37,12 @@ class BuildReport:
     size: int
     seconds: float
     notes: list[str]
+    error: float | None = None
+    """The engine's relative L2 error against the ONNX file, if it was run and has one."""
+    tolerance: float | None = None
+    """The error allowed, if the engine was checked."""
+    mismatch: str | None = None
+    """How the engine failed its check, if it did."""
 
     def __str__(self) -> str:
         lines = [
@@ -47,12 +50,26 @@ class BuildReport:
             f"in {self.seconds:.1f} s"
         ]
         lines += [f"  {node}" for node in self.nodes]
+        if self.mismatch:
+            lines.append(f"  warning: {self.mismatch}")
+        elif self.error is not None:
+            lines.append(
+                f"  checked against the ONNX file: error {self.error:.1e}, "
+                f"within {self.tolerance:g}"
+            )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
-def _choose_backend(name: str) -> _tensorrt.Backend:
+def _choose_backend(name: str, for_named_gpus: bool) -> _tensorrt.Backend:
     require_choice("backend", name, BACKENDS)
-    if name == "auto":
+    if for_named_gpus and name == "tensorrt":
+        raise InputError(
+            "TensorRT builds for the local GPU only; leave out the compute capabilities, or build "
+            "with TensorRT-RTX"
+        )
+    if for_named_gpus:
+        name = "tensorrt_rtx"
+    elif name == "auto":
         full, rtx = (find_spec(package) for package in _tensorrt.EXTRAS)
         if not full and not rtx:
             raise UnavailableError(
@@ -65,84 +82,12 @@ def _choose_backend(name: str) -> _tensorrt.Backend:
     return backend
 
 
-def _checked_profile(inputs: Sequence[TensorInfo], shapes: Profile) -> Profile:
-    """The (min, opt, max) of each dynamic input."""
-    check_names("input", list(shapes), inputs)
-    profile = {}
-    for info in inputs:
-        dynamic = info.shape is None or any(isinstance(d, str) for d in info.shape)
-        if info.name not in shapes:
-            if dynamic:
-                raise InputError(f"input {info} is dynamic; give its min, opt and max shapes")
-            continue
-        try:
-            low, usual, high = (tuple(map(int, shape)) for shape in shapes[info.name])
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"expected the shapes of {info.name} as (min, opt, max), got {shapes[info.name]!r}"
-            ) from error
-        for shape in (low, usual, high):
-            check_shape(info, shape)
-        if not all(
-            0 <= a <= b <= c <= _MAX_DIMENSION for a, b, c in zip(low, usual, high, strict=False)
-        ):
-            raise InputError(
-                f"expected 0 <= min <= opt <= max < 2^31 for {info.name}, "
-                f"got {spell(low)}, {spell(usual)} and {spell(high)}"
-            )
-        if dynamic:
-            profile[info.name] = (low, usual, high)
-    return profile
-
-
 def _prepare(model: onnx.ModelProto, nodes: list[Placement], tf32: bool) -> None:
     """Leaves the parser no choice: versions disagree on whether a plugin beats a body."""
     inline(model, bodies(nodes))
     drop_bodies(model, {node.op_type for node in nodes})
     for node in our_nodes(model):
         node.attribute.append(onnx.helper.make_attribute("tf32", int(tf32)))
-
-
-def _refuse_what_rtx_lacks(model: onnx.ModelProto) -> None:
-    for node in (node for graph in graphs(model.graph) for node in graph.node):
-        if node.op_type in _NOT_ON_RTX:
-            raise InputError(
-                f"TensorRT-RTX cannot build node {node.name or node.output[0]} ({node.op_type}); "
-                f"{_NOT_ON_RTX[node.op_type]}, or build with TensorRT"
-            )
-
-
-def _progress_monitor(trt: Any) -> Any:
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-            if not parent or parent == "Building engine":
-                _log.info("%s", phase)
-
-        def step_complete(self, phase: str, step: int) -> bool:
-            return True
-
-        def phase_finish(self, phase: str) -> None:
-            pass
-
-    return Monitor()
-
-
-def _parse(backend: _tensorrt.Backend, builder: Any, model: onnx.ModelProto, source: Path) -> Any:
-    """Gives the network and its parser, which owns the weights and has to outlive the build."""
-    trt = backend.trt
-    flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    network = builder.create_network(flags)
-    parser = trt.OnnxParser(network, backend.logger)
-    if not parser.parse(model.SerializeToString(), str(source.resolve())):
-        errors = [parser.get_error(i) for i in range(parser.num_errors)]
-        causes = [f"node {e.node_name()} ({e.node_operator()}): {e.desc()}" for e in errors[:3]]
-        cause = " ".join(("; ".join(causes) or backend.take_errors()).split())
-        raise InputError(f"{backend.name} cannot parse {source}: {cause}")
-    layers = (network.get_layer(i) for i in range(network.num_layers))
-    plugins = {layer.name for layer in layers if layer.type == trt.LayerType.PLUGIN_V3}
-    if lost := [node.name for node in our_nodes(model) if node.name not in plugins]:
-        raise OpgraftError(f"{backend.name} did not make plugins of {', '.join(lost)}")
-    return network, parser
 
 
 def _attach_timing_cache(backend: _tensorrt.Backend, config: Any, path: Path) -> Any:
@@ -155,66 +100,127 @@ def _attach_timing_cache(backend: _tensorrt.Backend, config: Any, path: Path) ->
     return cache
 
 
+def _why_it_cannot_run(backend: _tensorrt.Backend, targets: _rtx.Targets) -> str:
+    return _cuda.why_no_gpu() or backend.why_driver_is_too_old() or targets.why_not_local
+
+
+def _prepare_check(
+    source: Path, profile: Profile, tf32: bool, folder: Path, required: bool
+) -> tuple[EngineCheck | None, list[str]]:
+    """Gives the check, if one can be made, and notes on what it leaves out."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            check = EngineCheck(source, profile, tf32, Path(scratch))
+    except (OpgraftError, MemoryError) as error:
+        if required:
+            kind = UnavailableError if isinstance(error, UnavailableError) else VerificationError
+            raise kind(
+                f"cannot verify the engine: {error}. Build it unverified; {_VERIFY_LATER}"
+            ) from error
+        return None, [f"the engine was not checked: {error}"]
+    return check, check.notes
+
+
 def build_engine(
     onnx_path: PathLike,
     path: PathLike,
     *,
-    shapes: Profile | None = None,
+    shapes: Ranges | None = None,
     backend: str = "auto",
     kernels: str = "auto",
     timing_cache: PathLike | None = None,
     tf32: bool = True,
+    compute_capabilities: Sequence[str] = (),
+    verify: bool | None = None,
 ) -> BuildReport:
     """Builds an engine from an ONNX file, in the file's own precision.
 
-    `shapes` maps each dynamic input to its (min, opt, max) shapes. `backend` is "tensorrt", which
-    can use our plugins, "tensorrt_rtx", which uses the bodies and needs no GPU to build, or "auto".
-    TensorRT reads `timing_cache` if it exists, and writes it. `tf32=False` asks for true fp32
-    products.
+    `shapes` maps each dynamic input to its (min, opt, max) shapes, by default the export's example.
+    For an input whose values set a shape, such as the `k` of TopK, it gives those values instead.
+
+    `backend` is "tensorrt", which can use our plugins, "tensorrt_rtx", which uses the bodies and
+    needs no GPU to build, or "auto". TensorRT reads `timing_cache` if it exists, and writes it.
+    TensorRT-RTX builds for `compute_capabilities`, such as ["7.5", "8.9"], and by default covers
+    the local GPU. `tf32=False` asks for true fp32 products.
+
+    Where the engine can run, it is run against the ONNX file, and a mismatch is logged as a
+    warning. With `verify=True` a mismatch raises `VerificationError`, a check that cannot be made
+    is an error too, and nothing is written. `verify=False` skips the check.
     """
     started = time.perf_counter()
     source, target = require_file(onnx_path), Path(path)
     for output in filter(None, (target, timing_cache)):
         require_distinct(source, Path(output))
+    require_choice("verify", verify, (None, True, False))
+    if isinstance(compute_capabilities, str):
+        compute_capabilities = [compute_capabilities]
     model = read_model(source)
-    profile = _checked_profile(interface(model)[0], shapes or {})
-    chosen = _choose_backend(backend)
+    inputs, example = interface(model)[0], example_shapes(model)
+    check_names("input", list(shapes or {}), inputs)
+    chosen = _choose_backend(backend, bool(compute_capabilities))
     nodes = place(model, kernels, chosen.name)
     _prepare(model, nodes, tf32)
+
+    targets, notes = _rtx.Targets(), []
     if chosen.name == "tensorrt_rtx":
-        _refuse_what_rtx_lacks(model)
+        _rtx.refuse_what_it_lacks(model)
+        _rtx.allow_unfused_attention(model)
+        targets = _rtx.choose_targets(chosen.trt, compute_capabilities)
+        notes.append(targets.note)
+        if timing_cache:
+            timing_cache = None
+            notes.append("the timing cache was left alone, as TensorRT-RTX times no kernels")
+    builder = chosen.builder()
     if our_nodes(model):
         chosen.load_plugins()
-    notes = []
-    if timing_cache and chosen.name == "tensorrt_rtx":
-        timing_cache = None
-        notes.append("the timing cache was left alone, as TensorRT-RTX times no kernels")
+    if verify is not False and (reason := _why_it_cannot_run(chosen, targets)):
+        if verify:
+            raise UnavailableError(f"cannot verify the engine: {reason}. Or build it unverified")
+        verify = False
+        notes.append(f"the engine was not checked: {reason}")
 
     with staging(target) as folder:
-        trt = chosen.trt
         _log.info("Parsing %s", source)
-        chosen.take_errors()
-        builder = trt.Builder(chosen.logger)
-        network, _parser = _parse(chosen, builder, model, source)
+        network, parser = _network.parse(chosen, builder, model, source)
+        del model
+        profile, defaults = choose_profile(network, inputs, shapes or {}, example)
         config = builder.create_builder_config()
+        add_profile(builder, config, network, inputs, profile)
+        targets.apply(config)
         if not tf32:
-            config.clear_flag(trt.BuilderFlag.TF32)
-        if profile:
-            bounds = builder.create_optimization_profile()
-            for name, three in profile.items():
-                bounds.set_shape(name, *three)
-            config.add_optimization_profile(bounds)
+            config.clear_flag(chosen.trt.BuilderFlag.TF32)
         cache = timing_cache and _attach_timing_cache(chosen, config, Path(timing_cache))
-        config.progress_monitor = _monitor = _progress_monitor(trt)
+        check = None
+        if verify is not False:
+            check, omissions = _prepare_check(source, profile, tf32, folder, required=bool(verify))
+            notes += omissions
 
-        _log.info("Building with %s", chosen.name)
-        engine = builder.build_serialized_network(network, config)
+        engine = _network.serialize(chosen, builder, network, config)
         if engine is None:
-            raise OpgraftError(f"{chosen.name} could not build {source}: {chosen.take_errors()}")
-        (folder / target.name).write_bytes(memoryview(engine))
-        publish(folder / target.name, target)
+            hint = f" ({targets.note})" if targets.members else ""
+            raise OpgraftError(
+                f"{chosen.name} could not build {source}{hint}: {chosen.take_errors()}"
+            )
+        (staged := folder / target.name).write_bytes(memoryview(engine))
+        del engine, network, parser  # the check needs the memory
+
+        outcome = check.run(staged, chosen.name) if check else Outcome()
+        if outcome.mismatch and verify:
+            raise VerificationError(f"{outcome.mismatch}; nothing was written")
+        if outcome.mismatch:
+            _log.warning("%s; %s", outcome.mismatch, _VERIFY_LATER)
+        publish(staged, target)
     if timing_cache and cache:
         write_atomically(Path(timing_cache), memoryview(cache.serialize()))
-    seconds = time.perf_counter() - started
-    size = target.stat().st_size
-    return BuildReport(target, chosen.name, trt.__version__, nodes, size, seconds, notes)
+    return BuildReport(
+        target,
+        chosen.name,
+        chosen.trt.__version__,
+        nodes,
+        target.stat().st_size,
+        time.perf_counter() - started,
+        defaults + notes,
+        outcome.error,
+        outcome.tolerance,
+        outcome.mismatch,
+    )

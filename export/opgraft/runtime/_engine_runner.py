@@ -13,8 +13,10 @@ import numpy as np
 from .._errors import InputError, OpgraftError, UnavailableError
 from . import _cuda, _tensorrt
 from ._arrays import BFLOAT16, Array, DeviceArray
+from ._interrupts import deferred_interrupts
+from ._profile import Profile
 from ._runner import Runner, TensorInfo, check_destination, spell
-from ._samples import SIZES, Shapes
+from ._samples import Shapes, Values
 
 _ALIGNMENT = 256  # of the addresses that TensorRT takes
 _DTYPES = {
@@ -25,21 +27,51 @@ _DTYPES = {
 }
 
 
-def _output_allocator(trt: Any, gpu: _cuda.Gpu) -> Any:
-    """For an output whose shape depends on the data."""
+class _GrowingOutput:
+    """An output whose shape depends on the data. TensorRT asks for its memory during the run.
 
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        buffer: _cuda.Buffer | None = None
-        shape: tuple[int, ...] = ()
+    The bindings keep every allocator for as long as the context lives, so each output has just one.
+    """
 
-        def reallocate_output_async(self, name: str, memory: int, size: int, *_: Any) -> int:
-            self.buffer = _cuda.Buffer(gpu, size)
-            return self.buffer.pointer
+    def __init__(self, trt: Any, gpu: _cuda.Gpu) -> None:
+        class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+            buffer: _cuda.Buffer | None = None
+            shape: tuple[int, ...] | None = None
+            failure: OpgraftError | None = None  # the bindings would swallow it
 
-        def notify_shape(self, name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
+            def reallocate_output_async(self, name: str, memory: int, size: int, *_: Any) -> int:
+                try:
+                    if self.buffer is None or self.buffer.size < size:
+                        self.buffer = _cuda.Buffer(gpu, size)
+                except OpgraftError as error:
+                    self.failure = OpgraftError(f"no room for {size} bytes of {name}: {error}")
+                    return 0
+                return self.buffer.pointer
 
-    return Allocator()
+            def notify_shape(self, name: str, shape: Any) -> None:
+                self.shape = tuple(shape)
+
+        self._gpu, self.allocator = gpu, Allocator()
+
+    def reset(self) -> None:
+        self.allocator.shape = self.allocator.failure = None
+
+    def result(self, info: TensorInfo, kept: bool) -> DeviceArray:
+        """The memory goes with a result that the caller keeps, and otherwise serves again."""
+        shape, buffer = self.allocator.shape, self.allocator.buffer or _cuda.Buffer(self._gpu, 0)
+        if (
+            shape is None
+            or min(shape, default=0) < 0
+            or math.prod(shape) * info.dtype.itemsize > buffer.size
+        ):
+            got = "no shape" if shape is None else f"the impossible shape {spell(shape)}"
+            raise OpgraftError(
+                f"TensorRT gave {got} for {info.name}, as 10.16.1 is known to; use another "
+                "version, or give that output a fixed size"
+            )
+        if kept:
+            self.allocator.buffer = None
+        return DeviceArray(buffer.pointer, shape, info.dtype, self._gpu, buffer)
 
 
 class EngineRunner(Runner):
@@ -49,45 +81,55 @@ class EngineRunner(Runner):
         self.backend, self._gpu = backend, gpu
         self._backend = library = _tensorrt.backend(backend)
         trt = library.trt
-        hint = ""
-        if backend == "tensorrt":
-            try:
-                library.load_plugins()
-            except UnavailableError as error:  # only an engine with plugins needs them
-                hint = f" ({error})"
         with gpu.current():
-            library.take_errors()
-            self._runtime = trt.Runtime(library.logger)
-            self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-            if engine is None:
-                raise InputError(
-                    f"cannot load {path}, which is truncated or was built for another GPU or "
-                    f"version: {library.take_errors()}{hint}"
-                )
-            self._context = engine.create_execution_context()
+            self._runtime = library.runtime()
+            hint = ""
+            if backend == "tensorrt":
+                try:
+                    library.load_plugins()
+                except UnavailableError as error:  # only an engine with plugins needs them
+                    hint = f" ({error})"
+            self._engine = engine = library.deserialize(self._runtime, path, hint)
+            with deferred_interrupts():
+                self._context = engine.create_execution_context()
             if self._context is None:
                 raise OpgraftError(f"cannot prepare {path} to run: {library.take_errors()}")
             self._stream, self._finished = _cuda.Stream(gpu), _cuda.Event(gpu)
 
         names = [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
         fed = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.inputs = [self._describe(name) for name in fed]
-        self.outputs = [self._describe(name) for name in names if name not in fed]
-        self._profile = {
-            info.name: [tuple(shape) for shape in engine.get_tensor_profile_shape(info.name, 0)]
-            for info in self.inputs
-            if "?" in (info.shape or ())
+        self._on_host = {
+            name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST
         }
-        self._on_host = {n for n in fed if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
+        if on_host := sorted(self._on_host - set(fed)):
+            raise InputError(
+                f"the engine writes {on_host[0]} to the host, which the runner cannot take; build "
+                "it without that output"
+            )
+        self.outputs = [self._describe(name) for name in names if name not in fed]
+        self.inputs = [self._as_in_the_file(self._describe(name)) for name in fed]
+        self.engine_names = {info.name: name for info, name in zip(self.inputs, fed, strict=True)}
+        """What the engine itself calls each input."""
+        self.profile = Profile()
+        for info, name in zip(self.inputs, fed, strict=True):
+            if engine.is_shape_inference_io(name):
+                # The index comes first, though the bindings name these arguments the other way.
+                if three := engine.get_tensor_profile_values(0, name):
+                    self.profile.values[info.name] = list(map(tuple, three))
+            elif "?" in (info.shape or ()):
+                three = engine.get_tensor_profile_shape(name, 0)
+                self.profile.shapes[info.name] = list(map(tuple, three))
         self._staging: dict[str, _cuda.Buffer] = {}
+        self._growing: dict[str, _GrowingOutput] = {}
         self._lock = threading.Lock()
 
     def profile_by_size(self) -> dict[str, Shapes]:
         """The dynamic inputs' smallest, usual and largest shapes."""
-        return {
-            size: {n: three[i] for n, three in self._profile.items()}
-            for i, size in enumerate(SIZES)
-        }
+        return self.profile.shapes_by_size()
+
+    def values_by_size(self) -> dict[str, Values]:
+        """The smallest, usual and largest values of the inputs that set a shape."""
+        return self.profile.values_by_size(self.inputs)
 
     def layer_times(self, feeds: Mapping[str, Any], runs: int) -> dict[str, float]:
         """Mean milliseconds. TensorRT keeps the profiler, so later runs are slower."""
@@ -106,27 +148,46 @@ class EngineRunner(Runner):
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
             raise InputError(f"the engine's tensor {name} is {kind}, which the runner cannot hold")
+        if (layout := self._engine.get_tensor_format(name).name) != "LINEAR":
+            raise InputError(
+                f"the engine's tensor {name} has the format {layout}, and the runner takes only "
+                "LINEAR; build the engine with linear inputs and outputs, as `opgraft build` does"
+            )
         shape = tuple("?" if d < 0 else d for d in self._engine.get_tensor_shape(name))
         return TensorInfo(name, _DTYPES[kind], shape)
+
+    def _as_in_the_file(self, info: TensorInfo) -> TensorInfo:
+        """Undoes the parser's renaming of an input that is also an output."""
+        plain = dataclasses.replace(info, name=info.name.removeprefix(_tensorrt.ECHO_PREFIX))
+        return plain if plain in self.outputs else info
 
     def _staged(self, name: str, size: int) -> _cuda.Buffer:
         if name not in self._staging or self._staging[name].size < size:
             self._staging[name] = _cuda.Buffer(self._gpu, size)
         return self._staging[name]
 
-    def _set_input(self, name: str, array: Array, stream: int) -> Any:
+    def _check_range(
+        self, name: str, what: str, got: Sequence[int], three: Sequence[Sequence[int]]
+    ) -> None:
+        low, _, high = three
+        if not all(a <= b <= c for a, b, c in zip(low, got, high, strict=True)):
+            raise InputError(
+                f"{name} has {what} {spell(got)}, outside the engine's profile of "
+                f"{spell(low)} to {spell(high)}; build the engine with a wider one"
+            )
+
+    def _set_input(self, given_name: str, array: Array, stream: int) -> Any:
         """Gives what has to stay alive until the engine is queued."""
-        if name in self._profile:
-            low, _, high = self._profile[name]
-            if not all(a <= b <= c for a, b, c in zip(low, array.shape, high, strict=True)):
-                raise InputError(
-                    f"{name} has shape {spell(array.shape)}, outside the engine's profile of "
-                    f"{spell(low)} to {spell(high)}; build the engine with a wider one"
-                )
+        name = self.engine_names[given_name]
+        if three := self.profile.shapes.get(given_name):
+            self._check_range(given_name, "shape", array.shape, three)
             self._require(self._context.set_input_shape(name, array.shape), f"the shape of {name}")
         if name in self._on_host and isinstance(array, DeviceArray):
             _cuda.call("cuStreamSynchronize", stream)
             array = array.numpy()
+        if three := self.profile.values.get(given_name):
+            values = array if isinstance(array, np.ndarray) else array.numpy()
+            self._check_range(given_name, "the values", values.ravel().tolist(), three)
         if isinstance(array, np.ndarray):
             array = np.asarray(array, order="C")
             address, copy = array.ctypes.data, "cuMemcpyHtoDAsync"
@@ -141,17 +202,22 @@ class EngineRunner(Runner):
         self._require(self._context.set_tensor_address(name, address), f"the address of {name}")
         return array
 
-    def _set_output(self, info: TensorInfo, destination: Array | None, kept: bool) -> Any:
-        """Gives the array that will hold the output, or the allocator that will make it."""
+    def _set_output(
+        self, info: TensorInfo, destination: Array | None, kept: bool
+    ) -> DeviceArray | _GrowingOutput:
         shape = tuple(self._context.get_tensor_shape(info.name))
-        if min(shape, default=0) < 0:
+        if min(shape, default=0) < 0 or info.name in self._growing:
             if isinstance(destination, DeviceArray):
                 raise InputError(
                     f"{info.name} has a data-dependent shape, so it cannot be given an array"
                 )
-            allocator = _output_allocator(self._backend.trt, self._gpu)
-            self._context.set_output_allocator(info.name, allocator)
-            return allocator
+            if info.name not in self._growing:
+                output = _GrowingOutput(self._backend.trt, self._gpu)
+                accepted = self._context.set_output_allocator(info.name, output.allocator)
+                self._require(accepted, f"an allocator for {info.name}")
+                self._growing[info.name] = output
+            self._growing[info.name].reset()
+            return self._growing[info.name]
         size = math.prod(shape) * info.dtype.itemsize
         if isinstance(destination, DeviceArray):
             check_destination(info.name, destination, shape)
@@ -168,6 +234,17 @@ class EngineRunner(Runner):
     def _require(self, accepted: bool, what: str) -> None:
         if not accepted:
             raise InputError(f"the engine refused {what}: {self._backend.take_errors()}")
+
+    def _enqueue(self, stream: int) -> None:
+        # With an allocator, TensorRT waits for the device and then calls back into Python.
+        with deferred_interrupts() if self._growing else contextlib.nullcontext():
+            queued = self._context.execute_async_v3(stream)
+        for output in self._growing.values():
+            if output.allocator.failure:
+                self._backend.take_errors()
+                raise OpgraftError(f"the engine failed to run: {output.allocator.failure}")
+        if not queued:
+            raise OpgraftError(f"the engine failed to run: {self._backend.take_errors()}")
 
     def _run(
         self,
@@ -194,19 +271,15 @@ class EngineRunner(Runner):
                 )
                 for info in self.outputs
             }
-            if not self._context.execute_async_v3(queue):
-                raise OpgraftError(f"the engine failed to run: {self._backend.take_errors()}")
+            self._enqueue(queue)
             if stream is None or any(isinstance(array, np.ndarray) for array in held):
                 _cuda.call("cuStreamSynchronize", queue)
 
             results: dict[str, Array] = {}
             for info in (info for info in self.outputs if info.name in names):
                 target = targets[info.name]
-                if not isinstance(target, DeviceArray):
-                    buffer = target.buffer or _cuda.Buffer(self._gpu, 0)
-                    target = DeviceArray(
-                        buffer.pointer, target.shape, info.dtype, self._gpu, buffer
-                    )
+                if isinstance(target, _GrowingOutput):
+                    target = target.result(info, kept=on_device)
                 target = dataclasses.replace(target, _stream=stream)
                 stays = on_device or isinstance(into.get(info.name), DeviceArray)
                 results[info.name] = target if stays else target.numpy()

@@ -13,6 +13,7 @@ from ._model import EXAMPLE_SHAPES, interface
 from ._runner import TensorInfo, check_names, check_shape
 
 Shapes = Mapping[str, Sequence[int]]
+Values = Mapping[str, Any]  # arrays by input name
 SIZES = ("smallest", "usual", "largest")
 
 
@@ -36,6 +37,8 @@ def example_shapes(model: onnx.ModelProto) -> Shapes:
 
 def _array(info: TensorInfo, shape: Sequence[int], given: Any) -> Any:
     """A given array is repeated or cut to the shape, so that indices and masks stay meaningful."""
+    if given is not None and given.ndim == len(shape) == 0:
+        return given  # indexing would make a numpy scalar of it
     if given is not None and given.ndim == len(shape) and (given.size or 0 in shape):
         return given[
             np.ix_(
@@ -69,11 +72,13 @@ def samples(
     asked: Mapping[str, Shapes],
     known: Mapping[str, Shapes],
     sizes: Sequence[str] = ("usual", "smallest", "largest"),
+    values: Mapping[str, Values] | None = None,
 ) -> list[Sample]:
     """The usual shapes first. `asked` has the user's shapes by size, and `known` the file's own.
 
     Where neither has one, the smallest is a dynamic first axis of 1, and the largest has every
-    dynamic axis doubled.
+    dynamic axis doubled. `values` has, by size, the inputs that cannot be random as they set a
+    shape. What the user gives comes before them.
     """
     check_names("input", [*given, *(name for shapes in asked.values() for name in shapes)], inputs)
     for info in (info for info in inputs if info.name in given):
@@ -101,9 +106,12 @@ def samples(
         )
         for info in inputs:
             check_shape(info, shapes[info.name])
-        if (key := tuple(map(tuple, shapes.values()))) not in found:
-            feeds = {
-                info.name: _array(info, shapes[info.name], given.get(info.name)) for info in inputs
-            }
+        arrays = {**(values or {}).get(size, {}), **given}
+        key = (
+            *(tuple(shapes[info.name]) for info in inputs),
+            *(array.tobytes() for name, array in arrays.items() if name not in given),
+        )
+        if key not in found:
+            feeds = {i.name: _array(i, shapes[i.name], arrays.get(i.name)) for i in inputs}
             found[key] = Sample(size, feeds, guessed=not stated and bool(inputs))
     return list(found.values())

@@ -114,13 +114,18 @@ class _Pair:
             if not (link := self._folder / Path(location).name).exists():
                 link.symlink_to((self.graph.parent / location).resolve())
         (source := self._folder / "tapped.onnx").write_bytes(model.SerializeToString())
-        shapes = {name: [array.shape] * 3 for name, array in feeds.items()}
+        assert isinstance(self.subject, EngineRunner)
+        shapes = {
+            name: [array.ravel() if name in self.subject.profile.values else array.shape] * 3
+            for name, array in feeds.items()
+        }
         built = build_engine(
             source,
             source.with_suffix(".engine"),
             shapes=shapes,
             backend=self.backend,
             kernels=self._kernels,
+            verify=False,
         )
         return load(built.path, device=self.subject.device)
 
@@ -213,13 +218,15 @@ def verify(
         dtype = "tf32" if backend and pair.dtype == "float32" else pair.dtype
         against = str(reference) if is_saved else f"the bodies of {source} on stock ONNX Runtime"
         report = VerifyReport(path, against, TOLERANCES[dtype] if tolerance is None else tolerance)
-        report.notes += [
-            "it ran as a float32 copy: the CPU provider lacks bfloat16 operators"
-        ] * pair.upcast
+        if pair.upcast:
+            report.notes.append(
+                "it ran as a float32 copy: the CPU provider lacks bfloat16 operators"
+            )
         if isinstance(subject, EngineRunner):
             infos, known, probe = subject.inputs, subject.profile_by_size(), None
+            values = subject.values_by_size()
         else:
-            model = read_model(path)
+            model, values = read_model(path), {}
             infos, known = interface(model)[0], {"usual": example_shapes(model)}
             probe = OverflowProbe(model, pair.wide(path)) if dtype == "float16" else None
 
@@ -245,7 +252,7 @@ def verify(
             )
             if ours != theirs:
                 raise InputError(f"{path} has the {kind} {ours}, and {source} has {theirs}")
-        for sample in samples(infos, inputs, shapes, known):
+        for sample in samples(infos, inputs, shapes, known, values=values):
             _log.info("Checking at the %s shapes", sample.size)
             try:
                 want = run_as(bodies, sample.feeds)

@@ -16,7 +16,8 @@ _LARGEST_GUESS = 2**24  # elements
 
 
 def sample(runner: Runner, source: Source, shapes: Shapes) -> Tensors:
-    [found] = samples(runner.inputs, source.arrays, {"usual": shapes}, {}, ["usual"])
+    values = runner.values_by_size() if isinstance(runner, EngineRunner) else None
+    [found] = samples(runner.inputs, source.arrays, {"usual": shapes}, {}, ["usual"], values)
     return {
         name: array.astype(str).astype(STRING) if array.dtype == STRING else array
         for name, array in found.feeds.items()
