@@ -76,6 +76,15 @@ def test_the_model_is_left_as_it_was(tmp_path):
     assert "head/masked_conv2d" in [node.name for node in runner.nodes]
 
 
+def test_an_exported_program_is_left_as_it_was(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)).eval()
+    model.register_forward_hook(lambda _, args, output: output * torch.tensor([1.0, 2.0]))
+    program = torch.export.export(model, (torch.randn(1, 2, 2, 2),))
+    constants = list(program.constants)
+    assert opgraft.to_onnx(program, None, tmp_path / "m.onnx").rewrites
+    assert list(program.constants) == constants != []
+
+
 def test_keywords_constants_and_structured_results(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, pair, factor, *, shift, unused=None):

@@ -63,6 +63,7 @@ def to_onnx(
     from ._check import check_file
     from ._lower import functional, lower
     from ._rewrites import rewrite as apply_rules
+    from ._rewrites import with_own_constants
     from ._save import save
 
     _check_names(input_names, output_names)
@@ -77,7 +78,7 @@ def to_onnx(
         _log.info("Capturing the model")
         captured = capture(model, args, kwargs, dynamic_shapes)
         _log.info("Rewriting the graph" if rewrite else "Preparing the graph")
-        program = functional(captured.program)
+        program = with_own_constants(functional(captured.program))
         rewrites, near_misses = apply_rules(program) if rewrite else ([], [])
         _log.info("Converting to ONNX")
         lowered = lower(program, opset, precision, input_names, output_names, dynamic_shapes)

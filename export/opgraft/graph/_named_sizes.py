@@ -27,8 +27,9 @@ def tied_by_name(model: torch.nn.Module, dynamic_shapes: Any) -> Iterator[None]:
         first: dict[str, Any] = {}
         given = inspect.signature(model.forward).bind(*args, **kwargs).arguments
         for name, size in _named(given, dynamic_shapes):
-            message = f"the dimensions named {name} differ in the example"
-            torch._check(first.setdefault(name, size) == size, message.__str__)  # type: ignore[no-untyped-call, unused-ignore]
+            # torch records the comparison, and from then on takes the two sizes to be equal.
+            if first.setdefault(name, size) != size:
+                raise ValueError(f"the dimensions named {name} differ in the example")
 
     with model.register_forward_pre_hook(tie, prepend=True, with_kwargs=True):
         yield

@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops._masked_conv2d import conv_pads
 
 
 class MaskedConv2d(nn.Conv2d):
@@ -11,8 +12,11 @@ class MaskedConv2d(nn.Conv2d):
             return super().forward(input)
         padding = self.padding
         if self.padding_mode != "zeros":
-            pads = self._reversed_padding_repeated_twice
-            input, padding = nn.functional.pad(input, pads, mode=self.padding_mode), (0, 0)
+            top, left, bottom, right = conv_pads(
+                padding, self.weight, list(self.stride), list(self.dilation)
+            )
+            input = nn.functional.pad(input, [left, right, top, bottom], mode=self.padding_mode)
+            padding = (0, 0)
         return ops.masked_conv2d(
             input,
             mask,

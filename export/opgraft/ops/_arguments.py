@@ -1,5 +1,6 @@
 """Argument handling that several operators share."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -48,8 +49,15 @@ def autocast(
 
 def warn_of_atomics(op: str, grad: Tensor) -> None:
     """Raises or warns, as torch's own operators do, under `use_deterministic_algorithms`."""
-    if grad.is_cuda:
-        torch._prims_common.alert_not_deterministic(f"the CUDA backward of {op}")
+    if not grad.is_cuda or not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        f"the CUDA backward of {op} does not have a deterministic implementation, as it adds "
+        "with atomics, and torch.use_deterministic_algorithms is on"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(f"{message}; pass it warn_only=True, or run this operator on the CPU")
+    warnings.warn(message, stacklevel=2)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -1,33 +1,19 @@
 """Connects an operator's backward function to autograd."""
 
-import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
 
 from .._native import Op
 
 Backward = Callable[..., Sequence[Tensor | None]]
 
 
-@functools.cache
-def _only_a_device_follows(raw_keys: int) -> bool:
-    """No mode, tensor subclass, transform or lazy view is left to handle the call."""
-    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys) & torch._C._after_autograd_keyset
-    return keys.highestPriorityTypeId().name in ("CPU", "CUDA")
-
-
 def register_gradient(
-    lib: Any,
-    overload: Any,
-    op: Op,
-    kernel: Callable[..., Any],
-    backward: Backward | None,
-    saves: Sequence[str],
+    lib: Any, overload: Any, op: Op, backward: Backward | None, saves: Sequence[str]
 ) -> None:
     inputs = [arg.name for arg in op.inputs]
     tensors = inputs + [arg.name for arg in op.outputs]
@@ -57,14 +43,4 @@ def register_gradient(
             for grad, needed in zip(found, ctx.needs_input_grad, strict=True)
         )
 
-    general: Any = make_autograd_impl(overload, Info(differentiate, setup))
-
-    def dispatch(keys: Any, *args: Any) -> Any:
-        """As `torch.library.register_autograd`, but a plain call is dispatched only once."""
-        if _only_a_device_follows(keys.raw_repr()) and not (
-            torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-        ):
-            return kernel(*args)
-        return general(keys, *args)
-
-    lib.impl(op.name, dispatch, "Autograd", with_keyset=True)
+    torch.library.register_autograd(overload, differentiate, setup_context=setup, lib=lib)

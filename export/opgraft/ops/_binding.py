@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +15,23 @@ _LIBRARY = torch.library.Library("opgraft", "DEF")  # type: ignore[no-untyped-ca
 _CACHED_PLANS = 256  # for each operator
 _SCHEMA_TYPES = {"int": "int", "float": "float", "ints": "int[]"}
 
-# Kernels borrow torch's OpenMP threads. The lookup covers the libraries that torch links.
-_GOMP_PARALLEL = (
-    ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
-    or 0
-)
+
+def _find_gomp_parallel() -> int:
+    """The address of the OpenMP entry point that torch uses, or 0. Kernels borrow its threads."""
+    try:
+        # A lookup in a library also covers the libraries that it links.
+        function = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_GOMP_PARALLEL = _find_gomp_parallel()
+
+
+def allows_tf32() -> bool:
+    """torch's setting for convolutions. Unlike `allow_tf32`, this can be read under either API."""
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined, unused-ignore]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -109,9 +122,8 @@ def _kernel(op: Op) -> Callable[..., Any]:
             scratch = torch.empty(plan.workspace, dtype=torch.uint8, device=device)
             workspace = scratch.data_ptr()
         if cuda:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            tf32 = torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
-            plan.launch(pointers, workspace, device.index, stream, tf32)
+            stream = torch.cuda.current_stream(device.index).cuda_stream
+            plan.launch(pointers, workspace, device.index, stream, allows_tf32())
         else:
             plan.launch(pointers, workspace, CPU, 0, False, _GOMP_PARALLEL, torch.get_num_threads())
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -132,5 +144,5 @@ def define(name: str, backward: Backward | None = None, saves: Sequence[str] = (
         _LIBRARY.impl(name, kernel, key)
     overload = getattr(torch.ops.opgraft, name).default
     torch.library.register_fake(overload, functools.partial(_fake, op), lib=_LIBRARY)
-    register_gradient(_LIBRARY, overload, op, kernel, backward, saves)
+    register_gradient(_LIBRARY, overload, op, backward, saves)
     return overload

@@ -12,6 +12,12 @@ from torch import Tensor
 STATS_MODES = (None, "N", "default")
 
 
+def _all_gather(table: Tensor, own: Tensor, group: Any) -> None:
+    """The releases of torch that have the first name deprecate the second."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(table, own, group)
+
+
 class Pooled(NamedTuple):
     mean: Tensor
     var: Tensor
@@ -39,7 +45,7 @@ class Ranks(NamedTuple):
         sizes = [mean.new_full((1,), number, dtype=torch.float64) for number in (count, weight)]
         own = torch.cat([mean.flatten().double(), var.flatten().double(), *sizes])
         table = own.new_empty(dist.get_world_size(self.group) * own.numel())
-        dist.all_gather_into_tensor(table, own, self.group)
+        _all_gather(table, own, self.group)
         means, variances, counts, weights = table.view(-1, own.numel()).split(
             [mean.numel(), mean.numel(), 1, 1], 1
         )

@@ -15,6 +15,21 @@ from ._graph import Graph
 RULES = [norms, interlace, temporal_shift, masked_conv, deformable_attention, torchvision_ops]
 
 
+def with_own_constants(program: ExportedProgram) -> ExportedProgram:
+    """Rules add constants, and on torch 2.11 a decomposed program shares its original's."""
+    return ExportedProgram(
+        program.graph_module,
+        program.graph,
+        program.graph_signature,
+        program.state_dict,
+        program.range_constraints,
+        program.module_call_graph,
+        program.example_inputs,
+        dict(program.constants),
+        verifiers=program.verifiers,
+    )
+
+
 def rewrite(program: ExportedProgram) -> tuple[list[Finding], list[Finding]]:
     """Edits a functional program in place. Gives the rewrites and the near misses."""
     graph = Graph(program)

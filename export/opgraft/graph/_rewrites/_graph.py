@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from .._report import Finding
 
@@ -49,8 +50,9 @@ def is_tensor(node: Any) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """Every argument by name, with defaults filled in."""
-    declared = node.target._schema.arguments  # type: ignore[union-attr]
-    found = {argument.name: argument.default_value for argument in declared}
+    operator: Any = node.target
+    schemas: Any = get_signature_for_torch_op(operator, return_schemas=True)[1]
+    found = {argument.name: argument.default_value for argument in schemas[0].arguments}
     return found | dict(zip(found, node.args, strict=False)) | dict(node.kwargs)
 
 
@@ -121,7 +123,9 @@ class Graph:
         self._first_input = next(
             (node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT), None
         )
-        self._fake_mode = torch._guards.detect_fake_mode([value(node) for node in placeholders])
+        self._fake_mode: Any = next(
+            (value(node).fake_mode for node in self._graph.nodes if is_tensor(node)), None
+        )
         self._added: dict[str, Tensor] = {}
 
         self._merge_repeated_views()
@@ -175,7 +179,7 @@ class Graph:
         with self._graph.inserting_before(self._first_input):
             node: Node = self._graph.placeholder(f"c_{name}")
         node.target = node.name
-        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)  # type: ignore[union-attr]
+        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         self._specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
         self._added[name] = self._stored[node] = tensor
         self._constant.add(node)
@@ -194,7 +198,7 @@ class Graph:
                 node.meta = dict(like.meta)
                 return node
             fake_args, fake_kwargs = map_arg((args, kwargs), value)
-            with self._fake_mode:  # type: ignore[union-attr]
+            with self._fake_mode:
                 node.meta["val"] = operator(*fake_args, **fake_kwargs)
             node.meta["nn_module_stack"] = (module or before).meta.get("nn_module_stack", {})
             return node
@@ -235,7 +239,7 @@ class Graph:
             node.target = aten.reshape.default  # a new node's strides may not be the old one's
         placeholders = self._graph.find_nodes(op="placeholder")
         program.graph_signature.input_specs = [self._specs[node] for node in placeholders]
-        program._constants = {**program.constants, **self._added}
+        program.constants.update(self._added)
         program.graph_module.recompile()
 
 

@@ -6,7 +6,7 @@ from operator import getitem
 import torch
 from torch.fx import Node
 
-from ._graph import Graph, arguments, aten, value
+from ._graph import Graph, arguments, aten, kind, value
 
 NAME = "torchvision"
 
@@ -40,11 +40,11 @@ def _nms(graph: Graph, node: Node) -> None:
     graph.replace(node, kept, "non-maximum suppression")
 
 
-_OPERATORS = {"torchvision::deform_conv2d": _deform_conv2d, "torchvision::nms": _nms}
+_OPERATORS = {"torchvision.deform_conv2d": _deform_conv2d, "torchvision.nms": _nms}
 
 
 def apply(graph: Graph) -> None:
     for node in graph.nodes():
-        replace = _OPERATORS.get(getattr(node.target, "_name", ""))
+        replace = _OPERATORS.get(str(kind(node)))
         if replace and value(node.all_input_nodes[0]).dtype != torch.float64:
             replace(graph, node)
