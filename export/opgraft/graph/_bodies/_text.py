@@ -82,8 +82,10 @@ class Text:
     def _value(self, given: Any) -> Value:
         if isinstance(given, Value):
             return given
-        kind = "ints" if isinstance(given, list) else type(given).__name__
-        return self("Constant", **{f"value_{kind}": given})
+        if isinstance(given, list):
+            # As a tensor: ONNX Runtime 1.24 cannot infer a Pad's shape from `value_ints`.
+            return self("Constant", value=f"int64[{len(given)}] {{{', '.join(map(str, given))}}}")
+        return self("Constant", **{f"value_{type(given).__name__}": given})
 
     def fresh(self, stem: str) -> Value:
         return Value(self, f"{stem}_{next(self._numbers)}")
