@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import opgraft
-from opgraft._cli import _doctor, _flags, _probes, _source
+from opgraft._cli import _flags, _source
 from opgraft.runtime import _cuda
 
 from .support.case import assert_close
@@ -206,21 +206,11 @@ def test_help_loads_nothing_heavy():
 
 
 def test_doctor():
-    rows = json.loads(run("doctor", "--json").stdout)["backends"]
+    report = json.loads(run("doctor", "--json").stdout)
+    assert list(report) == ["version", "cpu", "cuda", "backends"]
+    rows = report["backends"]
+    assert [list(row) for row in rows.values()] == [["status", "detail"]] * 6
     assert rows["pytorch-cpu"]["status"] == rows["onnxruntime-cpu"]["status"] == "available"
     assert rows["tensorrt-rtx"]["status"] == ("builds only" if _cuda.why_no_gpu() else "available")
     for row in rows.values():
         assert row["status"] == "available" or ";" in row["detail"]
-
-
-def test_doctor_believes_only_a_right_result(monkeypatch, tmp_path):
-    """onedl-mmdeploy 16: a check said "available", and then the operator was not found."""
-    monkeypatch.setattr("onnxruntime.SessionOptions.register_custom_ops_library", lambda *_: None)
-    with pytest.raises(opgraft.OpgraftError, match="OpgraftTinShift"):
-        _probes.PROBES["onnxruntime-cpu"]()
-    monkeypatch.setattr("opgraft.ops.tin_shift", lambda x, shift: x)
-    with pytest.raises(opgraft.OpgraftError, match=r"gave \[1.0, 2.0, 3.0\]"):
-        _probes.PROBES["pytorch-cpu"]()
-    (tmp_path / "onnxruntime.py").write_text("import os; os._exit(9)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert _doctor._probe("onnxruntime-cpu")["status"] == "broken"

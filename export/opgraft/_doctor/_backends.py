@@ -1,0 +1,175 @@
+"""How each back end runs operators. Making one raises `UnavailableError` if it is not there."""
+
+import functools
+import json
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import OpgraftError, UnavailableError, require_module
+from .._libraries import onnxruntime_library, tensorrt_library
+from .._native import library
+from ..runtime import _cuda, _tensorrt, build_engine, load
+from ..runtime._inline import drop_bodies
+from ..runtime._load import onnx_device
+from ..runtime._onnx_runner import OnnxRunner, onnxruntime
+from ._checks import Arrays, Call, body_results, numpy_dtype, side_by_side
+from ._results import TOLERANCES, Check
+
+
+class Backend(ABC):
+    version: str
+    why_not_run = ""
+    """Set where engines can be built here, and not run."""
+
+    def batches(self) -> list[list[Check]]:
+        """Every check, in groups that are run together."""
+        nodes = library().onnx_ops.values()
+        return [[Check(op.name, dtype)] for op in nodes for dtype in TOLERANCES]
+
+    @abstractmethod
+    def run(self, calls: Sequence[Call]) -> list[Arrays]:
+        """Each call's outputs, or nothing where there is a `why_not_run`."""
+
+    def reference(self, call: Call) -> Arrays:
+        return body_results(call)
+
+
+def _require_cuda_kernels() -> None:
+    if not library().cuda:
+        raise UnavailableError(
+            "this build has no CUDA kernels; reinstall opgraft with nvcc on PATH"
+        )
+
+
+class PyTorch(Backend):
+    """On a GPU it only copies tensors and calls our operators, so none of torch's kernels run."""
+
+    def __init__(self, device: str) -> None:
+        self._torch, self._device = require_module("torch", "export"), device
+        from .. import ops  # noqa: F401  (registers torch.ops.opgraft)
+
+        if device == "cuda":
+            if not self._torch.cuda.is_available():
+                raise UnavailableError(
+                    "torch sees no GPU; it needs an NVIDIA GPU, its driver "
+                    "and a CUDA build of torch"
+                )
+            _require_cuda_kernels()
+        self._torch.backends.cudnn.conv.fp32_precision = "ieee"
+        self.version = f"torch {self._torch.__version__}"
+
+    def batches(self) -> list[list[Check]]:
+        if self._device == "cpu":
+            return super().batches()
+        return [[Check(name, dtype)] for name in library().ops for dtype in TOLERANCES]
+
+    def run(self, calls: Sequence[Call]) -> list[Arrays]:
+        return [self._call(call, self._device) for call in calls]
+
+    def reference(self, call: Call) -> Arrays:
+        """The kernels for training have no node, and so no body."""
+        return body_results(call) if call.op.onnx_type else self._call(call.in_float32(), "cpu")
+
+    def _call(self, call: Call, device: str) -> Arrays:
+        inputs = [self._tensor(array).to(device) for array in call.inputs]
+        result = getattr(self._torch.ops.opgraft, call.op.name)(*inputs, *call.attrs)
+        outputs = result if isinstance(result, tuple) else [result]
+        return [self._array(output.cpu()) for output in outputs]
+
+    def _tensor(self, array: NDArray[Any]) -> Any:
+        """As bytes, since torch and numpy do not share a bfloat16."""
+        dtype = getattr(self._torch, array.dtype.name)
+        return self._torch.from_numpy(array.view(np.uint8)).view(dtype)
+
+    def _array(self, tensor: Any) -> NDArray[Any]:
+        dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+        array: NDArray[Any] = tensor.view(self._torch.uint8).numpy().view(dtype)
+        return array
+
+
+class OnnxRuntime(Backend):
+    def __init__(self, device: str) -> None:
+        self.version = f"ONNX Runtime {onnxruntime().__version__}"
+        self._gpu = onnx_device(device)
+        onnxruntime_library()
+        if self._gpu:
+            _require_cuda_kernels()
+
+    def run(self, calls: Sequence[Call]) -> list[Arrays]:
+        return [self._call(call) for call in calls]
+
+    def _call(self, call: Call) -> Arrays:
+        model = call.model()
+        drop_bodies(model, {node.op_type for node in model.graph.node})  # so only a kernel can run
+        with tempfile.TemporaryDirectory() as folder:
+            runner = OnnxRunner(
+                model, self._gpu, "all", tf32=False, optimise=False, profile=Path(folder)
+            )
+            results = runner.run(call.feeds())
+            self._require_kernel(call, json.loads(runner.end_profile().read_bytes()))
+        return [results[name] for name in call.output_names()]
+
+    def _require_kernel(self, call: Call, profile: list[dict[str, Any]]) -> None:
+        """ONNX Runtime is free to move a node to the CPU, or to float32, without a word."""
+        provider = "CUDAExecutionProvider" if self._gpu else "CPUExecutionProvider"
+        wanted = f"{call.inputs[0].dtype.name.removesuffix('32')} on {provider}"
+        steps = [event["args"] for event in profile if event["name"].endswith("_kernel_time")]
+        ran = [
+            f"{next(iter(step['input_type_shape'][0]))} on {step['provider']}"
+            for step in steps
+            if step["op_name"] == call.op.onnx_type
+        ]
+        if ran != [wanted]:
+            raise OpgraftError(
+                f"expected ONNX Runtime to run the kernel for {wanted}, "
+                f"but it ran {' and '.join(ran) or 'none'}"
+            )
+
+
+class Engines(Backend):
+    """TensorRT runs our plugins, and TensorRT-RTX the bodies."""
+
+    def __init__(self, package: str) -> None:
+        self._package, self._plugins = package, package == "tensorrt"
+        self.version = f"version {_tensorrt.backend(package).trt.__version__}"
+        self.why_not_run = _cuda.why_no_gpu()
+        if self._plugins:
+            if self.why_not_run:
+                raise UnavailableError(f"TensorRT builds on a GPU, and {self.why_not_run}")
+            tensorrt_library()
+
+    def batches(self) -> list[list[Check]]:
+        """One engine for each dtype, as much of a build's time is the same for any model."""
+        nodes = library().onnx_ops.values()
+        return [[Check(op.name, dtype) for op in nodes] for dtype in TOLERANCES]
+
+    def run(self, calls: Sequence[Call]) -> list[Arrays]:
+        with tempfile.TemporaryDirectory() as folder:
+            source, engine = Path(folder, "check.onnx"), Path(folder, "check.engine")
+            source.write_bytes(side_by_side(calls).SerializeToString())
+            # With "all", the build fails unless the parser makes a plugin of every node.
+            kernels = "all" if self._plugins else "none"
+            build_engine(
+                source, engine, backend=self._package, kernels=kernels, tf32=False, verify=False
+            )
+            if self.why_not_run:
+                return []
+            feeds = {name: array for call in calls for name, array in call.feeds().items()}
+            results = load(engine).run(feeds)
+        return [[results[name] for name in call.output_names()] for call in calls]
+
+
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "pytorch-cpu": functools.partial(PyTorch, "cpu"),
+    "pytorch-cuda": functools.partial(PyTorch, "cuda"),
+    "onnxruntime-cpu": functools.partial(OnnxRuntime, "cpu"),
+    "onnxruntime-cuda": functools.partial(OnnxRuntime, "cuda"),
+    "tensorrt": functools.partial(Engines, "tensorrt"),
+    "tensorrt-rtx": functools.partial(Engines, "tensorrt_rtx"),
+}

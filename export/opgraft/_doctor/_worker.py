@@ -1,0 +1,60 @@
+"""The process in which one back end runs. It answers the supervisor's requests until it is ended.
+
+A request is the name of a method of `Worker` with its arguments, and the answer is what it returns
+or a `Failure`.
+"""
+
+import sys
+from multiprocessing.connection import Connection
+
+from .._errors import UnavailableError, summary
+from ._backends import BACKENDS, Backend
+from ._checks import Call, judge
+from ._machine import gpus
+from ._results import Check, Failure, Outcome, Result
+
+
+class Worker:
+    _backend: Backend
+
+    gpus = staticmethod(gpus)
+
+    def open(self, name: str) -> Outcome:
+        self._backend = backend = BACKENDS[name]()
+        if backend.why_not_run:
+            detail = f"{backend.version} builds engines, but {backend.why_not_run}"
+            return Outcome("builds only", detail)
+        return Outcome("available", backend.version)
+
+    def batches(self) -> list[list[Check]]:
+        return self._backend.batches()
+
+    def run(self, checks: list[Check]) -> list[Result]:
+        calls = [Call.of(check) for check in checks]
+        outputs = self._backend.run(calls)
+        if self._backend.why_not_run:
+            return [Result(check.operator, check.dtype, "built") for check in checks]
+        return [
+            judge(check, call, got, self._backend.reference(call))
+            for check, call, got in zip(checks, calls, outputs, strict=True)
+        ]
+
+
+def main(connection: Connection) -> None:
+    worker = Worker()
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            answer = getattr(worker, method)(*arguments)
+        except UnavailableError as error:
+            answer = Failure("unavailable", str(error))
+        except Exception as error:  # a broken runtime may raise anything
+            answer = Failure("failed", summary(error))
+        connection.send(answer)
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))
