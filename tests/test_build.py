@@ -1,15 +1,22 @@
 """Engines from TensorRT-RTX's real parser and builder, which need no GPU."""
 
 import importlib.util
+import json
+import logging
+import signal
+import subprocess
+import sys
 
 import onnx
 import pytest
 
 import opgraft
-from opgraft.runtime import _cuda, _tensorrt
+from opgraft.runtime import _cuda, _network, _rtx, _tensorrt
+from opgraft.runtime._model import EXAMPLE_SHAPES
 
 from .cases import OPERATORS, find
-from .support import backends
+from .support import backends, graphs
+from .support.graphs import write
 from .support.models import PROFILE
 
 pytest.importorskip("tensorrt_rtx", reason="the [rtx] extra is not installed")
@@ -86,6 +93,9 @@ LOW, USUAL, HIGH = PROFILE["x"]
         ({"shapes": {"x": (LOW, USUAL, (3, 5, 3, 16, 16))}}, r"x of shape \[batch, 4,"),
         ({"kernels": "all"}, "TensorRT-RTX runs no plugins"),
         ({"kernels": "some"}, "kernels to be one of"),
+        ({"compute_capabilities": ["6.1"]}, r"one of 7\.5, 8\.0, .* got '6\.1'"),
+        ({"compute_capabilities": ["7.5"], "backend": "tensorrt"}, "for the local GPU only"),
+        ({"verify": "yes"}, "verify to be one of"),
         ({"backend": "tvm"}, "backend to be one of"),
     ],
 )
@@ -115,3 +125,196 @@ def test_a_missing_builder_names_its_extra(exported, tmp_path):
         pytest.skip("TensorRT is installed")
     with pytest.raises(opgraft.UnavailableError, match=r"\[tensorrt\] extra"):
         build(exported[1], tmp_path / "m.engine", backend="tensorrt")
+
+
+def test_the_example_is_the_default_profile(exported, tmp_path):
+    report = build(exported[1], tmp_path / "m.engine", shapes=None)
+    assert "takes only [2, 4, 3, 9, 7], after the export's example" in report.notes[0]
+    bare = onnx.load(exported[1])
+    bare.ClearField("metadata_props")
+    onnx.save(bare, tmp_path / "bare.onnx")
+    with pytest.raises(
+        opgraft.InputError, match=r"x: float32 \[batch, 4, 3, height, width\] is dynamic"
+    ):
+        build(tmp_path / "bare.onnx", tmp_path / "m.engine", shapes=None)
+
+
+def test_a_default_shape_follows_a_stated_input_of_the_same_dimension(tmp_path):
+    path = write(
+        tmp_path, "(float[n, 3] a, float[n, m] b) => (float[n, k] y) { y = Concat<axis = 1>(a, b) }"
+    )
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {EXAMPLE_SHAPES: "[[2, 3], [2, 5]]"})
+    onnx.save(model, path)
+    report = build(path, tmp_path / "m.engine", shapes={"a": [(1, 3), (4, 3), (8, 3)]})
+    assert "for b, so the engine takes [1, 5] to [8, 5]" in report.notes[0]
+
+
+@pytest.mark.parametrize("name", graphs.WITH_RANGES)
+def test_size_inputs_and_inputs_that_are_outputs_build(name, tmp_path):
+    graph, shapes = graphs.WITH_RANGES[name]
+    report = build(write(tmp_path, graph), tmp_path / "m.engine", shapes=shapes)
+    assert _tensorrt.engine_backend(report.path) == "tensorrt_rtx"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (None, r"values of input k: int64 \[1\] set a shape inside the model; give their min, opt"),
+        ({"k": [(1, 1)] * 3}, r"expected 1 values in each of its min, opt and max, got \[1, 1\]"),
+        ({"k": (5, 2, 1)}, "min <= opt <= max"),
+        ({"k": (1, 2.5, 3)}, r"the values of k as \(min, opt, max\)"),
+    ],
+)
+def test_a_size_input_needs_its_values(tmp_path, shapes, message):
+    with pytest.raises(opgraft.InputError, match=message):
+        build(write(tmp_path, graphs.TOP_K), tmp_path / "m.engine", shapes=shapes)
+
+
+LACKING = {
+    "NonZero": "(float[4] x) => (int64[1, n] y) { [bad] y = NonZero(x) }",
+    "RoiAlign": graphs.ROI_ALIGN,
+    "ScatterElements with reduction": graphs.SCATTER_ADD,
+    "ScatterND with reduction": """(float[4] x, int64[2, 1] i, float[2] u) => (float[4] y) {
+        [bad] y = ScatterND<reduction = "add">(x, i, u) }""",
+    "Resize with antialias": """(float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y)
+        <int64[4] s = {1, 1, 2, 2}> {
+        [bad] y = Resize<antialias = 1, mode = "linear">(x, , , s) }""",
+}
+
+
+@pytest.mark.parametrize("what", LACKING)
+def test_what_rtx_lacks_is_named_before_building(what, tmp_path, monkeypatch):
+    path = write(tmp_path, LACKING[what])
+    with pytest.raises(opgraft.InputError, match=rf"RTX cannot build node bad \({what}\); \w"):
+        build(path, tmp_path / "m.engine", shapes=None)
+    monkeypatch.setattr(_rtx, "refuse_what_it_lacks", lambda model: None)
+    with pytest.raises(
+        opgraft.OpgraftError, match=r"cannot parse|could not build"
+    ):  # it still does
+        build(path, tmp_path / "m.engine", shapes=None)
+
+
+def test_all_that_rtx_lacks_is_named_at_once_and_inside_functions(tmp_path):
+    graph = """(float[4] x, int64[2] i, float[2] u) => (int64[1, n] y) {
+            [plain] a = ScatterElements<reduction = "none">(x, i, u)
+            [adding] b = ScatterElements<reduction = "add">(a, i, u)
+            y = local.Find(b)
+        }
+        <domain: "local", opset_import: ["": 18]> Find (v) => (w) { [inner] w = NonZero(v) }"""
+    with pytest.raises(opgraft.InputError, match=r"node adding \(Scatter.* node inner \(NonZero"):
+        build(write(tmp_path, graph), tmp_path / "m.engine", shapes=None)
+
+
+def test_an_operator_that_the_parser_lacks_is_explained(tmp_path):
+    path = write(tmp_path, "(float[2, 2] x) => (float y) { [det] y = Det(x) }")
+    with pytest.raises(opgraft.InputError, match=r"node det \(Det\): it has no such operator"):
+        build(path, tmp_path / "m.engine", shapes=None)
+
+
+def test_attention_builds_unfused_or_is_refused(tmp_path):
+    graph = "(float[2, 3, 4, 8] q, float[2, 3, 4, 8] k) => (float[2, 3, 4, 8] y) { y = %s }"
+    path = write(tmp_path, graph % "Attention(q, k, k)", opset=23)
+    assert build(path, tmp_path / "m.engine", shapes=None).size
+    write(tmp_path, graph % "Attention(q, q, k)", opset=23)
+    with pytest.raises(opgraft.InputError, match="Attention whose query is its key"):
+        build(path, tmp_path / "m.engine", shapes=None)
+
+
+def generations(path):
+    """An engine's header has a bit for each compute capability. Turing's is the lowest."""
+    return path.read_bytes()[32]
+
+
+@pytest.mark.parametrize(
+    ("local", "asked", "turing", "others"),
+    [
+        (None, [], False, True),
+        ("8.6", [], False, True),
+        ("7.5", [], True, False),
+        (None, ["7.5", "8.9"], True, True),
+        ("7.5", ["8.9"], False, True),
+    ],
+)
+def test_the_gpus_that_an_engine_is_for(tmp_path, monkeypatch, local, asked, turing, others):
+    monkeypatch.setattr(_rtx, "local_capability", lambda: local)
+    options = {"shapes": None, "compute_capabilities": asked, "verify": False}
+    report = build(write(tmp_path, graphs.RELU), tmp_path / "m.engine", **options)
+    bits = generations(report.path)
+    assert (bool(bits & 1), bits > 1) == (turing, others)
+    assert ("not Turing" in str(report)) == (not turing and not asked)
+
+
+def test_a_gpu_that_rtx_has_no_name_for_is_asked_for_as_the_current_one(monkeypatch):
+    monkeypatch.setattr(_rtx, "local_capability", lambda: "9.9")
+    trt = _tensorrt.backend("tensorrt_rtx").trt
+    assert _rtx.choose_targets(trt, []).members == [trt.ComputeCapability.CURRENT]
+
+
+def test_the_command_takes_values_gpus_and_shows_warnings(tmp_path):
+    graph = graphs.TOP_K.replace("int64[1] k", "int64[1] k, float[2] spare")
+    flags = "--opt-shapes=k:2", "--max-shapes=k:5", "--compute-capability=7.5,8.6", "--no-verify"
+    command = ["build", write(tmp_path, graph), "-o", tmp_path / "m.engine", *flags, "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", "opgraft", *command], capture_output=True, text=True
+    )
+    assert json.loads(done.stdout)["notes"] == ["the engine is for compute capability 7.5, 8.6"]
+    assert generations(tmp_path / "m.engine") & 1
+    assert "warning: tensorrt_rtx: Unused Input: spare" in done.stderr.splitlines()
+    assert "Int64 binding" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("logger", "step"),
+    [
+        ("opgraft.tensorrt", "Parsing"),
+        ("opgraft.tensorrt", "Building with"),
+        ("opgraft", "Building with"),
+    ],
+    ids=["the logger while parsing", "the logger while building", "the monitor"],
+)
+def test_ctrl_c_in_any_callback_stops_the_build(tmp_path, caplog, monkeypatch, logger, step):
+    seen, engines = [], []
+
+    def press_once(record):
+        if (
+            any(line.startswith(step) for line in seen)
+            and record.name == logger
+            and "^C" not in seen
+        ):
+            seen.append("^C")
+            signal.raise_signal(signal.SIGINT)
+        seen.append(record.getMessage())
+
+    original = _tensorrt.backend("tensorrt_rtx").trt.Builder.build_serialized_network
+
+    def build_and_keep(*args):
+        engines.append(original(*args))
+        return engines[-1]
+
+    monkeypatch.setattr("tensorrt_rtx.Builder.build_serialized_network", build_and_keep)
+    monkeypatch.setattr(caplog.handler, "emit", press_once)
+    caplog.set_level(logging.DEBUG, "opgraft")
+    path, before = (
+        write(tmp_path, graphs.RELU),
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build(path, tmp_path / "m.engine", shapes=None)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert engines == ([] if step == "Parsing" else [None])  # cancelled, and not just thrown away
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_without_a_gpu_the_engine_is_not_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cuda, "why_no_gpu", lambda: "no GPU can be used here")
+    path = write(tmp_path, graphs.RELU)
+    report = build(path, tmp_path / "m.engine", shapes=None)
+    assert "the engine was not checked: no GPU can be used here" in report.notes
+    assert (report.error, report.mismatch) == (None, None)
+    monkeypatch.delattr(_network, "serialize")
+    with pytest.raises(opgraft.UnavailableError, match="cannot verify the engine: no GPU"):
+        build(path, tmp_path / "other.engine", shapes=None, verify=True)

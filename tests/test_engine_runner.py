@@ -1,7 +1,11 @@
 """The builder's plugin path and the engine runner, against the stand-ins in fake_gpu.py."""
 
+import functools
 import gc
 import pickle
+import re
+import signal
+import subprocess
 import sys
 import types
 
@@ -11,10 +15,12 @@ import pytest
 import torch
 
 import opgraft
-from opgraft.runtime import DeviceArray
+from opgraft.runtime import DeviceArray, _cuda, _rtx, _tensorrt, _verify
 from opgraft.runtime._model import our_nodes
 
+from .support import graphs
 from .support.case import assert_close
+from .support.graphs import write
 from .support.models import PROFILE, clip
 
 pytest.importorskip("tensorrt_rtx", reason="the stand-ins borrow its enumerations")
@@ -117,11 +123,7 @@ def test_device_results_belong_to_the_caller(driver, engine, exported):
 
 
 def test_an_output_whose_shape_depends_on_the_data(driver, tmp_path):
-    text = """<ir_version: 10, opset_import: ["": 18]>
-        g (float[4] x) => (int64[1, n] y) { y = NonZero(x) }"""
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
-    opgraft.build_engine(tmp_path / "m.onnx", tmp_path / "m.engine", backend="tensorrt")
-    result = opgraft.load(tmp_path / "m.engine").run({"x": torch.tensor([0.0, 2, 0, 3])})
+    result = load(tmp_path, graphs.NON_ZERO).run({"x": torch.tensor([0.0, 2, 0, 3])})
     assert result["y"].tolist() == [[1, 3]]
 
 
@@ -145,3 +147,242 @@ def test_refusals(driver, engine):
         opgraft.InputError, match=r"truncated .*: Size specified in header does not match"
     ):
         opgraft.load(engine)
+
+
+def load(folder, graph, **options):
+    return opgraft.load(build(write(folder, graph), folder / "m.engine", **options).path)
+
+
+def test_data_dependent_outputs_keep_memory_flat(driver, tmp_path):
+    runner, x = load(tmp_path, graphs.NON_ZERO), np.ones(4, "float32")
+    given, counts = fake_gpu.ForeignArray(driver, x), []
+    for _ in range(4):
+        runner.run({"x": x})
+        runner.run({"x": given})
+        gc.collect()
+        counts.append(len(driver.memory))
+    assert len(set(counts)) == 1
+    assert len(runner._context._kept_alive) == 1
+
+
+def test_a_data_dependent_device_result_outlives_later_runs(driver, tmp_path):
+    runner = load(tmp_path, graphs.NON_ZERO)
+    results = [
+        runner.run({"x": fake_gpu.ForeignArray(driver, np.array(x, "float32"))})["y"]
+        for x in ([1, 0, 1, 1], [0, 1, 0, 0], [0, 0, 0, 0])
+    ]
+    assert [result.numpy().tolist() for result in results] == [[[0, 2, 3]], [[1]], [[]]]
+
+
+@pytest.mark.parametrize("shape", [(1, -1), (1, 99)])
+def test_tensorrt_4744_an_impossible_notified_shape(driver, tmp_path, monkeypatch, shape):
+    runner = load(tmp_path, graphs.NON_ZERO)
+    monkeypatch.setattr(fake_gpu.IExecutionContext, "_notified_shape", lambda *_: shape)
+    with pytest.raises(opgraft.OpgraftError, match=rf"impossible shape \[1, {shape[1]}\] for y"):
+        runner.run({"x": np.ones(4, "float32")})
+
+
+def test_what_happens_in_the_allocator_reaches_the_caller(driver, tmp_path, monkeypatch):
+    runner, feeds = load(tmp_path, graphs.NON_ZERO), {"x": np.ones(4, "float32")}
+    runner.run({"x": np.zeros(4, "float32")})  # so that only the output needs more memory
+
+    def full(*_):
+        raise opgraft.OpgraftError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    def interrupted(*args, buffer=_cuda.Buffer):
+        signal.raise_signal(signal.SIGINT)
+        return buffer(*args)
+
+    monkeypatch.setattr(_cuda, "Buffer", full)
+    with pytest.raises(opgraft.OpgraftError, match=r"32 bytes of y: CUDA_ERROR_OUT_OF_MEMORY"):
+        runner.run(feeds)
+    monkeypatch.setattr(_cuda, "Buffer", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            runner.run(feeds)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert runner.run(feeds)["y"].tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_a_vectorised_engine_is_refused(driver, tmp_path, monkeypatch, name):
+    formats = fake_gpu.real.TensorFormat
+    monkeypatch.setattr(
+        fake_gpu.ICudaEngine,
+        "get_tensor_format",
+        lambda _, asked: formats.CHW4 if asked == name else formats.LINEAR,
+    )
+    with pytest.raises(opgraft.InputError, match=f"tensor {name} has the format CHW4"):
+        load(tmp_path, graphs.RELU)
+
+
+@pytest.mark.parametrize("graph", [graphs.ROI_ALIGN, graphs.SCATTER_ADD], ids=["roi", "scatter"])
+def test_tensorrts_own_plugins_build_and_load(driver, tmp_path, graph):
+    report = build(write(tmp_path, graph), tmp_path / "m.engine", verify=True)
+    sys.modules["tensorrt"].standard_plugins = False  # as in a new process
+    _tensorrt.backend.cache_clear()
+    assert [info.name for info in opgraft.load(report.path).outputs] == ["y"]
+
+
+@pytest.mark.parametrize("name", graphs.WITH_RANGES)
+def test_size_inputs_and_inputs_that_are_outputs_run(driver, tmp_path, name):
+    graph, shapes = graphs.WITH_RANGES[name]
+    source = write(tmp_path, graph)
+    report = build(source, tmp_path / "m.engine", shapes=shapes, verify=True)
+    assert (report.error, report.notes) == (0, [])
+    runs = _verify.verify(report.path, source, {}, {}).runs
+    assert [(run.size, run.error) for run in runs] == [
+        ("usual", 0),
+        ("smallest", 0),
+        ("largest", 0),
+    ]
+
+
+def test_a_size_input_stays_within_its_range(driver, tmp_path):
+    runner = load(tmp_path, graphs.TOP_K, shapes={"k": (1, 2, 5)})
+    x, k = np.arange(9, dtype="float32"), np.array([3])
+    for given in (k, fake_gpu.ForeignArray(driver, k)):
+        y = runner.run({"x": x, "k": given}, outputs={"y": np.empty(3, "float32")})["y"]
+        assert y.tolist() == [8, 7, 6]
+    with pytest.raises(
+        opgraft.InputError, match=r"k has the values \[6\], outside .* \[1\] to \[5\]"
+    ):
+        runner.run({"x": x, "k": 2 * k})
+
+
+def test_the_local_gpu_is_asked_for_its_capability(driver):
+    assert re.fullmatch(r"\d+\.\d", _rtx.local_capability())
+
+
+OLD_DRIVER = r"the NVIDIA driver supports CUDA up to 12\.4, .* install tensorrt-cu12$"
+
+
+def test_an_old_driver_is_found_before_tensorrt_starts(driver, engine, exported, monkeypatch):
+    monkeypatch.setattr(_tensorrt, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr(_tensorrt, "_wheel_cuda_major", lambda name: 13)
+    _tensorrt.backend.cache_clear()
+    for kind in (fake_gpu.Builder, fake_gpu.Runtime):
+        monkeypatch.setattr(kind, "__init__", lambda *_: pytest.fail("it would crash"))
+    with pytest.raises(opgraft.UnavailableError, match=OLD_DRIVER):
+        opgraft.load(engine)
+    with pytest.raises(opgraft.UnavailableError, match=OLD_DRIVER):
+        build(exported[1], engine)
+
+
+def test_an_old_driver_that_only_the_builder_reports(driver, tmp_path, monkeypatch):
+    def fail(self, logger):
+        logger.log(fake_gpu.real.ILogger.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(_tensorrt, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr(fake_gpu.Builder, "__init__", fail)
+    with pytest.raises(opgraft.UnavailableError, match=OLD_DRIVER):
+        load(tmp_path, graphs.RELU)
+
+
+def test_an_old_driver_does_not_crash_the_real_runtime(driver, tmp_path):
+    """With no driver at all, the real library meets the same CUDA error as with an old one."""
+    pytest.importorskip("tensorrt_lean")
+    engine = build(write(tmp_path, graphs.RELU), tmp_path / "m.engine").path
+    program = """
+import sys, unittest.mock, tensorrt_lean
+from opgraft._cli import main
+from opgraft.runtime import _cuda, _tensorrt
+tensorrt_lean.init_libnvinfer_plugins = lambda *_: True
+sys.modules["tensorrt"] = tensorrt_lean
+_cuda.Gpu, _tensorrt.driver_version = unittest.mock.MagicMock(), lambda: (12, 4)
+main()
+"""
+    command = [sys.executable, "-c", program, "run", engine, "-o", tmp_path / "y.npz"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert re.search(OLD_DRIVER, done.stderr.splitlines()[-1])
+
+
+def test_rtx_builds_with_an_old_driver_but_does_not_run(driver, tmp_path, monkeypatch):
+    monkeypatch.setattr(_tensorrt, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr(_rtx, "local_capability", lambda: "8.6")
+    assert _tensorrt._wheel_cuda_major("tensorrt_rtx") in (12, 13)
+    monkeypatch.setattr(_tensorrt, "_wheel_cuda_major", lambda name: 13)
+    path = write(tmp_path, graphs.RELU)
+    report = build(path, tmp_path / "m.engine", backend="tensorrt_rtx", verify=None)
+    assert re.search("not checked: the NVIDIA driver .* tensorrt-rtx-cu12$", report.notes[-1])
+    for major in (13, None):  # known from the wheels, or only from the library's own error
+        monkeypatch.setattr(_tensorrt.backend("tensorrt_rtx"), "_cuda_major", major)
+        with pytest.raises(opgraft.UnavailableError, match=r"driver .* tensorrt-rtx-cu12$"):
+            opgraft.load(report.path)
+
+
+def test_a_new_engine_is_checked(driver, exported, tmp_path):
+    report = build(exported[1], tmp_path / "m.engine", shapes=PROFILE, verify=None, tf32=False)
+    assert 0 < report.error < report.tolerance == 1e-4
+    assert f"error {report.error:.1e}, within 0.0001" in str(report)
+
+
+def test_the_check_divides_by_no_random_zero(driver, tmp_path, monkeypatch):
+    # The stand-in finds shapes by running on zeros.
+    monkeypatch.setattr(fake_gpu.IExecutionContext, "get_tensor_shape", lambda *_: [99])
+    graph = "(int64[99] a, int64[99] b) => (int64[99] y) { c = Neg(b) y = Div(a, c) }"
+    assert build(write(tmp_path, graph), tmp_path / "m.engine", verify=True).error == 0
+
+
+def test_a_narrow_engine_is_checked_against_float32(driver, tmp_path):
+    path = write(tmp_path, "(float16[99] x) => (float16[99] y) { y = Exp(x) }")
+    report = build(path, tmp_path / "m.engine", verify=True)
+    assert 1e-5 < report.error < report.tolerance == 1e-2
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
+
+
+@pytest.fixture
+def miscompiled(driver, tmp_path, monkeypatch):
+    """A file whose engine has one output wrong, and only at the smallest shape."""
+
+    def evaluate(self, read, original=fake_gpu.IExecutionContext._evaluate):
+        results = original(self, read)
+        return results | {"z": results["z"] * np.float32(1.5 if len(results["z"]) == 1 else 1)}
+
+    monkeypatch.setattr(fake_gpu.IExecutionContext, "_evaluate", evaluate)
+    path = write(tmp_path, "(float[n] x) => (float[n] y, float[n] z) { y = Neg(x) z = Exp(x) }")
+    return functools.partial(build, path, tmp_path / "m.engine", shapes={"x": [(1,), (2,), (3,)]})
+
+
+def test_a_mismatch_is_a_warning_that_names_the_output(miscompiled, caplog):
+    report = miscompiled(verify=None)
+    assert report.path.is_file()
+    assert report.error == pytest.approx(0.5)
+    assert "warning: the engine's output z is off by 5.0e-01" in str(report)
+    [record] = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert record.getMessage().startswith(report.mismatch)
+    unchecked = miscompiled(verify=False)
+    assert (unchecked.error, unchecked.mismatch, unchecked.notes) == (None, None, [])
+
+
+def test_with_verify_a_mismatch_writes_nothing(miscompiled, tmp_path):
+    (tmp_path / "m.engine").write_bytes(b"the earlier engine")
+    with pytest.raises(opgraft.VerificationError, match=r"output z is off .* nothing was written"):
+        miscompiled(verify=True, timing_cache=tmp_path / "timing.cache")
+    assert (tmp_path / "m.engine").read_bytes() == b"the earlier engine"
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.engine", "m.onnx"]
+
+
+def test_an_engine_that_does_not_run_fails_its_check(driver, tmp_path, monkeypatch):
+    monkeypatch.setattr(fake_gpu.IExecutionContext, "execute_async_v3", lambda *_: False)
+    report = build(write(tmp_path, graphs.RELU), tmp_path / "m.engine", verify=None)
+    assert report.mismatch.startswith("the engine does not run")
+
+
+def test_a_check_that_cannot_be_made(driver, tmp_path, monkeypatch):
+    path = write(tmp_path, "(float[99] x) => (float[99] y) { y = Log(x) }")
+    report = build(path, tmp_path / "m.engine", verify=None)
+    assert report.mismatch is None
+    assert report.notes[0].startswith("the engine was not checked: the file's own output y has NaN")
+    monkeypatch.delattr(fake_gpu.Builder, "build_serialized_network")
+    with pytest.raises(opgraft.VerificationError, match=r"cannot verify the engine: .* has NaN"):
+        build(path, tmp_path / "m.engine", verify=True)
+    monkeypatch.setattr(_rtx, "local_capability", lambda: "8.6")
+    with pytest.raises(opgraft.UnavailableError, match=r"not for this GPU, whose .* is 8\.6"):
+        build(
+            path, tmp_path / "m.engine", backend="auto", compute_capabilities=["7.5"], verify=True
+        )

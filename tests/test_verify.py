@@ -14,6 +14,7 @@ import opgraft
 from opgraft.runtime import _bench, _verify
 from opgraft.runtime._model import our_functions
 
+from .support import graphs
 from .support.models import DYNAMIC, PROFILE, Everything, amplifier, clip
 
 
@@ -143,6 +144,18 @@ def test_tensorrt_4813_an_engine_that_builds_and_is_wrong(driver, exported, tmp_
         verify(engine)
     (timing,) = _bench.bench(engine, {}, {}, runs=2).timings
     assert (timing.name, timing.node_ms) == ("engine", {"everything": pytest.approx(1.5)})
+
+
+def test_a_fault_is_located_in_an_engine_with_a_size_input(driver, tmp_path, monkeypatch):
+    graph = "(float[9] x, int64[1] k) => (float[n] y, int64[n] i) <float[9] e> {%s}"
+    graph %= "e = Exp(x) y, i = TopK(e, k)"
+    options = {"shapes": {"k": (2, 3, 5)}, "backend": "tensorrt"}
+    engine = opgraft.build_engine(graphs.write(tmp_path, graph), tmp_path / "m.engine", **options)
+    source = graphs.write(tmp_path, graph.replace("Exp", "Neg"))
+    monkeypatch.setattr("opgraft.runtime._build.EngineCheck", None)  # nothing is checked twice
+    report = verify(engine.path, source)
+    assert report.mismatch.tensor == "y"
+    assert "every tensor agrees" in report.notes[0]
 
 
 def test_bad_requests(exported, tmp_path):

@@ -52,6 +52,8 @@ def progress() -> Iterator[None]:
                 else:
                     print(f"{record.getMessage()}...", file=terminal, flush=True)
 
+        stack.callback(log.setLevel, log.level)
+        stack.callback(setattr, log, "propagate", log.propagate)
         log.setLevel(logging.DEBUG if debugging() else logging.INFO)
         log.propagate = False
         log.addHandler(handler := Steps())

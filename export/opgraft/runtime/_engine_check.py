@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from .._errors import OpgraftError, summary
 from . import _cuda
@@ -15,7 +16,7 @@ from ._model import interface, read_model
 from ._onnx_runner import OnnxRunner
 from ._profile import Profile
 from ._runner import spell
-from ._samples import Sample, samples
+from ._samples import Sample, Values, samples
 from ._taps import run_as
 from ._upcast import narrowest, write_upcast
 
@@ -37,6 +38,24 @@ def _where(sample: Sample) -> str:
     return f"on random inputs ({shapes})"
 
 
+def _safe_divisors(model: onnx.ModelProto) -> Values:
+    """Ones for each integer input that leads to a divisor.
+
+    Random integers include 0, and ONNX Runtime 1.24 aborts on an integer division by it.
+    """
+    divisors: set[str] = set()
+    for node in reversed(model.graph.node):
+        if node.op_type in ("Div", "Mod"):
+            divisors.add(node.input[1])
+        if node.op_type not in ("Shape", "Size") and not divisors.isdisjoint(node.output):
+            divisors.update(filter(None, node.input))
+    return {
+        info.name: np.ones([1] * len(info.shape or ()), info.dtype)
+        for info in interface(model)[0]
+        if info.name in divisors and info.dtype.kind in "iu"
+    }
+
+
 class EngineCheck:
     """The file's results. They come first, so that a check that cannot be made wastes no build."""
 
@@ -45,11 +64,12 @@ class EngineCheck:
         _log.info("Running %s on the CPU, for the check", source)
         model = read_model(source)
         inputs, dtype = interface(model)[0], narrowest(model)
+        ones = _safe_divisors(model)
         del model
         self._tolerance = TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
         wide = source if dtype == "float32" else write_upcast(source, folder / "reference.onnx")
         reference = OnnxRunner(wide, kernels="none", optimise=False)
-        values = profile.values_by_size(inputs)
+        values = {size: {**ones, **sizes} for size, sizes in profile.values_by_size(inputs).items()}
         self._expected: list[tuple[Sample, dict[str, Any]]] = []
         self.notes: list[str] = []
         for sample in samples(inputs, {}, {}, profile.shapes_by_size(), _SIZES, values):

@@ -113,6 +113,7 @@ class EngineRunner(Runner):
         self.profile = Profile()
         for info, name in zip(self.inputs, fed, strict=True):
             if engine.is_shape_inference_io(name):
+                self._on_host.add(name)
                 # The index comes first, though the bindings name these arguments the other way.
                 if three := engine.get_tensor_profile_values(0, name):
                     self.profile.values[info.name] = list(map(tuple, three))
@@ -186,8 +187,7 @@ class EngineRunner(Runner):
             _cuda.call("cuStreamSynchronize", stream)
             array = array.numpy()
         if three := self.profile.values.get(given_name):
-            values = array if isinstance(array, np.ndarray) else array.numpy()
-            self._check_range(given_name, "the values", values.ravel().tolist(), three)
+            self._check_range(given_name, "the values", np.asarray(array).ravel().tolist(), three)
         if isinstance(array, np.ndarray):
             array = np.asarray(array, order="C")
             address, copy = array.ctypes.data, "cuMemcpyHtoDAsync"

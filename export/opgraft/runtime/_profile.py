@@ -4,6 +4,7 @@ TensorRT needs a range for each dynamic input's shape, and for the values of eac
 whose values set a shape inside the model, as the `sizes` of Resize and the `k` of TopK do.
 """
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -88,7 +89,7 @@ def _value_range(info: TensorInfo, given: Any) -> list[tuple[int, ...]]:
             f"the values of input {info} set a shape inside the model; give their min, opt and "
             "max in place of its shapes"
         )
-    three, count = _three(info.name, given, "values"), np.prod(info.shape or (), dtype=int)
+    three, count = _three(info.name, given, "values"), math.prod(map(int, info.shape or ()))
     if wrong := [values for values in three if len(values) != count]:
         raise InputError(
             f"the values of input {info} set a shape inside the model, so expected {count} values "

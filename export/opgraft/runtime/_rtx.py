@@ -33,6 +33,8 @@ def _lack(node: onnx.NodeProto) -> tuple[str, str] | None:
     """What of this node cannot be built, and the way out."""
     if node.op_type in _LACKING:
         return node.op_type, _LACKING[node.op_type]
+    if node.op_type == "Attention" and len(set(node.input[:2])) == 1:  # the builder crashes
+        return "Attention whose query is its key", "export at an opset below 23"
     if node.op_type in _RESTRICTED:
         name, allowed, way_out = _RESTRICTED[node.op_type]
         for attr in node.attribute:
