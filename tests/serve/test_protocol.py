@@ -118,6 +118,11 @@ def test_compressed_requests(client, algorithm):
     assert_same(result.as_numpy("y"), 2 * x)
 
 
+def test_model_ready_names_its_model(server):
+    status, body = server.ask("/v2/models/pair/ready")[:2]
+    assert (status, json.loads(body)) == (200, {"name": "pair", "ready": True})
+
+
 def test_health_and_metadata(client):
     plain, as_json = client.plain, {"as_json": True} if client.protocol == "grpc" else {}
     assert plain.is_server_live()

@@ -18,6 +18,7 @@ from benchmarks.serving.servers import opgraft_triton, tritonserver, why_no_trit
 from opgraft.serve._repository import write_model
 from opgraft.serve._settings import Batching, Source
 
+from ..support import graphs
 from ..support.models import PROFILE, clip
 from . import models
 from .support import INVALID, Client, assert_same, floats, infer, mistake, refused
@@ -113,6 +114,7 @@ def test_triton_accepts_the_configs_of_backends_that_it_lacks(
         Source("pair", files["pair"], Batching(8)),
         Source("scalar", files["scalar"], device="cpu"),
         *(Source(name, files[name], Batching(2)) for name in models.TYPES),
+        Source("sized", engine_of(tmp_path, *graphs.WITH_RANGES["top_k"])),
         Source("engine", engine),
     ]
     for source in sources:
@@ -129,7 +131,7 @@ def test_triton_accepts_the_configs_of_backends_that_it_lacks(
     with tritonserver(report.command, *flags) as server:
         for source in sources:
             answer = server.ask(f"/v2/repository/models/{source.name}/load", "{}")[1].decode()
-            backend = "tensorrt" if source.path == engine else "onnxruntime"
+            backend = "tensorrt" if source.path.suffix == ".engine" else "onnxruntime"
             assert f"unable to find backend library for backend '{backend}'" in answer
         assert b"backend library" not in server.ask("/v2/repository/models/broken/load", "{}")[1]
         assert "dimension must be integer >= 1" in server.log()
@@ -148,6 +150,10 @@ def test_the_onnxruntime_folder_runs_as_that_backend_loads_it(
         options.register_custom_ops_library(library)
     assert (folder / "1" / "my weights").is_file()
     session = onnxruntime.InferenceSession(folder / "1" / "model.onnx", options)
+    assert [list(entry.dims) for entry in config_of(folder).output] == [
+        [size if isinstance(size, int) else -1 for size in output.shape]
+        for output in session.get_outputs()
+    ]
     with torch.no_grad():
         np.testing.assert_allclose(
             session.run(None, {"x": x.numpy()})[0], exported[0](x)[0], atol=1e-4
@@ -236,3 +242,47 @@ def test_nothing_in_a_repository_is_lost(files, tmp_path, monkeypatch):
 
     write_model(Source("double", files["FP32"]), tmp_path, overwrite=True)
     assert contents(tmp_path) == before | {"double/1/model.onnx": files["FP32"].read_bytes()}
+
+
+@pytest.mark.parametrize("dtype", ["float", "bfloat16"])
+def test_output_dims_are_the_sessions(tmp_path, dtype):
+    graph = f"({dtype}[n, 3] x) => ({dtype}[a, b] y) {{ y = Add(x, x) }}"
+    report = write_model(Source("m", models.write(tmp_path, "m", graph)), tmp_path / "r")
+    assert (config_of(report.path).output[0].dims, report.notes) == ([-1, 3], [])
+
+
+def test_batched_output_dims_are_the_sessions(tmp_path):
+    path = models.write(tmp_path, "m", "(float[n, 3] x) => (float[n, b] y) { y = Add(x, x) }")
+    config = config_of(write_model(Source("m", path, Batching(4)), tmp_path / "r").path)
+    assert (config.max_batch_size, config.output[0].dims) == (4, [3])
+
+
+def test_a_file_that_does_not_load_here_keeps_its_own_dims(tmp_path):
+    path = models.write(tmp_path, "m", "(float[n, 3] x) => (float[a, b] y) { y = Unheard(x) }")
+    report = write_model(Source("m", path), tmp_path / "r")
+    assert config_of(report.path).output[0].dims == [-1, -1]
+    assert "dims are the file's own, as ONNX Runtime cannot load it here" in report.notes[0]
+
+
+def engine_of(folder, graph, shapes=None):
+    source = graphs.write(folder, graph)
+    return opgraft.build_engine(source, folder / "m.engine", shapes=shapes, backend="tensorrt").path
+
+
+def test_the_tensorrt_backend_is_refused_a_scalar(driver, tmp_path):
+    engine = engine_of(
+        tmp_path, "(float[3] x) => (float count) { count = ReduceSum<keepdims = 0>(x) }"
+    )
+    with pytest.raises(opgraft.InputError, match=r"count is a scalar.*use --backend python"):
+        write_model(Source("m", engine), tmp_path / "r")
+    report = write_model(Source("m", engine), tmp_path / "r", backend="python")
+    assert config_of(report.path).output[0].dims == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"), [("top_k", {"x": False, "k": True}), ("echo", {"__x": False})]
+)
+def test_the_tensorrt_backend_gets_the_engines_own_inputs(driver, tmp_path, name, inputs):
+    engine = engine_of(tmp_path, *graphs.WITH_RANGES[name])
+    config = config_of(write_model(Source("m", engine), tmp_path / "r").path)
+    assert {entry.name: entry.is_shape_tensor for entry in config.input} == inputs

@@ -34,8 +34,8 @@ def _error(status: int, message: str, **headers: str) -> web.Response:
     return web.json_response({"error": message}, status=status, headers=headers)
 
 
-def _readiness(ready: bool) -> web.Response:
-    return web.json_response({"ready": ready}, status=200 if ready else 503)
+def _readiness(ready: bool, **about: str) -> web.Response:
+    return web.json_response({**about, "ready": ready}, status=200 if ready else 503)
 
 
 def _config_json(config: Any) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class _Handler:
             return web.json_response(_config_json(self._service.model_config(name, version)))
         if action == "ready":
             self._service.queue(name, version)
-            return _readiness(self._service.model_ready(name, version))
+            return _readiness(self._service.model_ready(name, version), name=name)
         return web.json_response(self._service.model_metadata(name, version))
 
     def _check_size(self, size: int) -> None:

@@ -14,10 +14,11 @@ import onnx
 from google.protobuf import text_format
 from onnx import external_data_helper
 
-from .._errors import InputError, require_choice
+from .._errors import InputError, OpgraftError, require_choice
 from .._files import require_file, staging
 from .._libraries import onnxruntime_library, tensorrt_library
 from ..runtime._arrays import BFLOAT16
+from ..runtime._engine_runner import EngineRunner
 from ..runtime._inline import inline
 from ..runtime._load import _ordinal
 from ..runtime._model import interface, our_nodes, read_model, tensors
@@ -26,6 +27,7 @@ from ..runtime._runner import TensorInfo
 from ..runtime._tensorrt import engine_backend
 from ._config import model_config
 from ._model import Model
+from ._session_dims import output_dims
 from ._settings import Source
 from ._tensors import require_datatypes
 
@@ -98,6 +100,41 @@ def _check_tensors(infos: Sequence[TensorInfo], backend: str) -> None:
                 f"{info.name} is bfloat16, which Triton's Python backend cannot hand to numpy; "
                 "use another backend, or `opgraft serve`"
             )
+        if info.shape == () and backend == "tensorrt":
+            raise InputError(
+                f"{info.name} is a scalar, which Triton's tensorrt backend cannot load; use "
+                "--backend python, or give it the shape [1] in the model and build again"
+            )
+
+
+def _follow_the_session(config: Any, file: Path) -> list[str]:
+    """Triton's ONNX Runtime backend wants exactly the session's output dims. Gives any note."""
+    _log.info("Reading the outputs' shapes from ONNX Runtime")
+    try:
+        found = output_dims(file)
+    except OpgraftError as error:
+        return [
+            f"the outputs' dims are the file's own, as {error}. If Triton expects others, copy "
+            "them from its message into config.pbtxt"
+        ]
+    for entry in config.output:
+        dims = found[entry.name]
+        if 0 in dims:
+            raise InputError(f"Triton needs no fixed size of 0, but {entry.name} is always empty")
+        entry.dims[:] = dims[1:] if config.max_batch_size else dims
+    return []
+
+
+def _follow_the_engine(config: Any, runner: EngineRunner) -> list[str]:
+    """Triton's TensorRT backend goes by the engine's own names. Gives a note for each changed."""
+    notes = []
+    for entry in config.input:
+        if entry.name in runner.profile.values:
+            entry.is_shape_tensor = True
+        if (name := runner.engine_names[entry.name]) != entry.name:
+            notes.append(f"clients send {entry.name} as {name}, since an output has its name")
+            entry.name = name
+    return notes
 
 
 def _pad_scalars(config: Any) -> list[str]:
@@ -211,16 +248,18 @@ def write_model(
     if model:
         inputs, outputs = interface(model)
         _check_tensors([*inputs, *outputs], backend)
-    batching, notes = source.batching, []
+    batching, notes, runner = source.batching, [], None
     if engine or batching.rows > 1:  # only these need the file to run here
         loaded = Model(source, one_for_one=backend != "python")
-        inputs, outputs = list(loaded.runner.inputs), list(loaded.runner.outputs)
+        runner = loaded.runner
+        inputs, outputs = list(runner.inputs), list(runner.outputs)
         _check_tensors([*inputs, *outputs], backend)
         batching = loaded.batching
         if loaded.note:
             notes.append(f"--max-batch {source.batching.rows} was not followed, as {loaded.note}")
     config = model_config(source.name, backend, inputs, outputs, batching)
-    notes += _pad_scalars(config)
+    if backend == "tensorrt" and isinstance(runner, EngineRunner):
+        notes += _follow_the_engine(config, runner)
     _place_instances(config, source.device, instances)
 
     _log.info("Writing %s", target)
@@ -237,6 +276,9 @@ def write_model(
             shutil.copy(tensorrt_library(), folder / _PLUGINS)
         if model:
             _copy_weights(model, source.path, folder / "1")
+        if backend == "onnxruntime":
+            notes += _follow_the_session(config, folder / "1" / "model.onnx")
+        notes += _pad_scalars(config)
         text = text_format.MessageToString(config, use_short_repeated_primitives=True)
         (folder / "config.pbtxt").write_text(text, encoding="utf-8")
         files = sorted(str(f.relative_to(folder)) for f in folder.rglob("*") if f.is_file())

@@ -1,0 +1,34 @@
+"""The output shapes that an ONNX Runtime session reports, which may say more than the file does."""
+
+import tempfile
+from pathlib import Path
+
+from .._errors import OpgraftError, summary
+from .._libraries import onnxruntime_library
+from ..runtime._model import our_nodes, read_model
+from ..runtime._onnx_runner import onnxruntime
+from ..runtime._upcast import narrowest, write_upcast
+
+_FATAL_ONLY = 4  # errors come as exceptions, and need not be printed as well
+
+
+def output_dims(path: Path) -> dict[str, list[int]]:
+    """By name, with -1 for a dynamic size. The file is loaded as Triton does, but on the CPU."""
+    ort, model = onnxruntime(), read_model(path)
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    if our_nodes(model):
+        options.register_custom_ops_library(onnxruntime_library())
+    is_bfloat16 = narrowest(model) == "bfloat16"
+    del model
+    with tempfile.TemporaryDirectory() as folder:
+        if is_bfloat16:  # the CPU provider lacks those operators
+            path = write_upcast(path, Path(folder) / "upcast.onnx")
+        try:
+            session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            raise OpgraftError(f"ONNX Runtime cannot load it here ({summary(error)})") from error
+        return {
+            output.name: [size if isinstance(size, int) else -1 for size in output.shape]
+            for output in session.get_outputs()
+        }
