@@ -1,6 +1,9 @@
 """precision="fp16" and "bf16"."""
 
+import ml_dtypes
+import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,8 @@ from onnx import TensorProto
 
 import opgraft
 from benchmarks import zoo
+from opgraft.graph import _precision
+from opgraft.runtime._onnx_runner import OnnxRunner
 
 from .rewrites.common import Model
 from .support.models import DYNAMIC, PROFILE, Everything, amplifier, clip
@@ -103,3 +108,84 @@ def test_an_overflow_is_named(tmp_path):
     assert "still right" in note
     with pytest.raises(opgraft.InputError, match="precision to be one of"):
         opgraft.to_onnx(amplifier(1), x, path, precision="int8")
+
+
+# Some of the operators for which onnxruntime-gpu 1.24 registers no bfloat16 kernel.
+NO_BFLOAT16_KERNEL = {
+    *("MaxPool", "Resize", "ConvTranspose", "LeakyRelu", "Clip", "Pad", "Greater"),
+    *(
+        "ReduceMax",
+        "ReduceMean",
+        "CumSum",
+        "Einsum",
+        "TopK",
+        "DepthToSpace",
+        "InstanceNormalization",
+    ),
+}
+
+
+def bfloat16_operators(path):
+    """All op types, and those with a bfloat16 input or output, in subgraphs too."""
+    onnx.checker.check_model(path, full_check=True)
+    nodes = list(onnx_ir.load(path).graph.all_nodes())
+    narrow = {
+        node.op_type
+        for node in nodes
+        for value in [*node.inputs, *node.outputs]
+        if value is not None and value.dtype == TensorProto.BFLOAT16
+    }
+    return {node.op_type for node in nodes}, narrow
+
+
+@pytest.mark.parametrize("way", ["precision", "the model's own"])
+def test_bf16_keeps_to_the_kernels_of_the_cuda_provider(way, tmp_path):
+    def function(m, x):
+        y = F.max_pool2d(m.up(F.leaky_relu(m.conv(x))), 2)
+        large = F.interpolate(F.pad(y.clamp(-1, 2), (1, 1, 1, 1)), scale_factor=2.0)
+        sums = torch.where(y > 0, y, -y).cumsum(1).mean(2), torch.einsum("bchw,bchv->bcwv", y, y)
+        return large, *sums, y.max(1)[0], y.topk(2)[0], F.pixel_shuffle(y, 2), m.norm(y)
+
+    model = Model(
+        function,
+        conv=torch.nn.Conv2d(3, 4, 3),
+        up=torch.nn.ConvTranspose2d(4, 4, 2, 2),
+        norm=torch.nn.InstanceNorm2d(4),
+    )
+    x, path = torch.randn(2, 3, 8, 8) + 1, tmp_path / "m.onnx"
+    if way == "precision":
+        report = opgraft.to_onnx(model, x, path, precision="bf16")
+    else:
+        report = opgraft.to_onnx(model.bfloat16(), x.bfloat16(), path)
+    assert report.checks
+    present, narrow = bfloat16_operators(path)
+    assert present >= NO_BFLOAT16_KERNEL
+    assert not narrow & NO_BFLOAT16_KERNEL
+    assert "Conv" in narrow
+    outputs = {value.type.tensor_type.elem_type for value in onnx.load(path).graph.output}
+    assert outputs == {TensorProto.FLOAT if way == "precision" else TensorProto.BFLOAT16}
+
+
+def test_bf16_that_a_node_makes_or_puts_in_a_sequence_or_a_branch():
+    text = """<ir_version: 10, opset_import: ["": 22]>
+        g (bfloat16[2, 2] x, int64 i, bool c)
+        => (bfloat16[2, 2] eye, bfloat16[1, 2] row, bfloat16[2, 2] chosen)
+        <seq(bfloat16[1, 2]) rows> {
+            [eye] eye = EyeLike<dtype = 16>(x)
+            [split] rows = SplitToSequence(x)
+            [pick] row = SequenceAt(rows, i)
+            chosen = If(c) <
+                then_branch = a () => (bfloat16[2, 2] up) { [up] up = Ceil(x) },
+                else_branch = b () => (bfloat16[2, 2] down) { [down] down = Floor(x) }
+            >
+        }"""
+    model = onnx_ir.from_proto(onnx.parser.parse_model(text))
+    _precision.widen_what_cuda_lacks(model)
+    feeds = {"x": np.array([[1.5, 2], [3, 4]], ml_dtypes.bfloat16), "i": np.array(1)}
+    feeds["c"] = np.array(False)
+    results = OnnxRunner(onnx_ir.to_proto(model)).run(feeds)
+    assert {name: array.astype(float).tolist() for name, array in results.items()} == {
+        "eye": [[1, 0], [0, 1]],
+        "row": [[3, 4]],
+        "chosen": [[1, 2], [3, 4]],
+    }

@@ -170,6 +170,7 @@ def lower(
 
     if precision:
         _precision.convert(model, precision)
+    _precision.widen_what_cuda_lacks(model)
 
     # Bodies are attached last, since the exporter's optimiser would inline them.
     used = {node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}

@@ -2,6 +2,9 @@
 
 Convolutions and matrix products run in the narrow type. Statistics, reductions and all that leads
 to a sampling coordinate stay in float32. Any other node is narrow if its inputs already are.
+
+In any bfloat16 graph, a node that ONNX Runtime's CUDA provider lacks in that type computes in
+float32, between casts.
 """
 
 from collections.abc import Iterable
@@ -16,7 +19,8 @@ from .._errors import InputError
 from .._native import DOMAIN, library
 
 FLOAT = ir.DataType.FLOAT
-PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+BFLOAT16 = ir.DataType.BFLOAT16
+PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": BFLOAT16}
 
 _NARROW = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
 _NARROW |= {"OpgraftMaskedConv2d", "OpgraftDeformConv2d"}
@@ -38,6 +42,18 @@ _COORDINATES = {
 # Features pass through these on their way to a position, and need no more bits for that.
 _SUMMARIES = {"ReduceMean", "GlobalAveragePool"}
 _READ_ANY_TYPE = {"Shape", "Size", "Cast"}
+# The standard operators that load in bfloat16, from opset 22 on, in every onnxruntime-gpu from 1.24
+# to 1.32, by the kernels that each registers. Any other in that type fails the load.
+_BFLOAT16_ON_CUDA = {
+    *("Abs", "Add", "Div", "Erf", "Exp", "Max", "Min", "Mod", "Mul", "Neg", "Pow", "Sign", "Sqrt"),
+    *("Sub", "Sum", "Gelu", "HardSigmoid", "HardSwish", "Relu", "Sigmoid", "Softmax", "Tanh"),
+    *("AveragePool", "Conv", "Gemm", "MatMul", "ReduceSum", "RotaryEmbedding", "IsInf", "IsNaN"),
+    *("LayerNormalization", "RMSNormalization", "Cast", "Constant", "ConstantOfShape", "Identity"),
+    *("Concat", "Expand", "Flatten", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Unsqueeze"),
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Tile", "Transpose"),
+    *("Trilu", "Where", "If", "Loop", "Scan"),
+}
+_TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
 
 
 def _type_groups(node: ir.Node, opset: int, narrow: ir.DataType) -> tuple[list[int], list[int]]:
@@ -84,26 +100,28 @@ def _leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
     return found
 
 
+def _value(like: ir.Value, name: str | None, dtype: ir.DataType) -> ir.Value:
+    return ir.Value(name=name, shape=like.shape, type=ir.TensorType(dtype))
+
+
+def _cast(source: ir.Value, target: ir.Value, beside: ir.Node) -> ir.Node:
+    node = ir.node(
+        "Cast",
+        [source],
+        {"to": int(target.dtype or 0)},
+        outputs=[target],
+        name=f"cast_{target.name}",
+    )
+    node.metadata_props.update(beside.metadata_props)
+    return node
+
+
 class _Converter:
     def __init__(self, graph: ir.Graph, narrow: ir.DataType) -> None:
         self._graph, self._narrow = graph, narrow
         self._limits = ml_dtypes.finfo(narrow.numpy())  # type: ignore[no-untyped-call]
         self._twins: dict[ir.Value, ir.Value] = {}
         self.born_narrow: set[ir.Value] = set()
-
-    def _value(self, like: ir.Value, name: str | None, dtype: ir.DataType) -> ir.Value:
-        return ir.Value(name=name, shape=like.shape, type=ir.TensorType(dtype))
-
-    def _cast(self, source: ir.Value, target: ir.Value, beside: ir.Node) -> ir.Node:
-        node = ir.node(
-            "Cast",
-            [source],
-            {"to": int(target.dtype or 0)},
-            outputs=[target],
-            name=f"cast_{target.name}",
-        )
-        node.metadata_props.update(beside.metadata_props)
-        return node
 
     def survives(self, constant: ir.TensorProtocol) -> bool:
         """Whether a constant neither overflows nor, like an epsilon, underflows."""
@@ -113,9 +131,9 @@ class _Converter:
 
     def twin(self, value: ir.Value, user: ir.Node) -> ir.Value:
         if value not in self._twins:
-            twin = self._twins[value] = self._value(value, f"{value.name}_narrow", self._narrow)
+            twin = self._twins[value] = _value(value, f"{value.name}_narrow", self._narrow)
             if (constant := ir.convenience.get_const_tensor(value)) is None:
-                self._graph.insert_before(user, self._cast(value, twin, user))
+                self._graph.insert_before(user, _cast(value, twin, user))
                 return twin
             array = constant.numpy()
             with np.errstate(over="ignore"):
@@ -131,12 +149,12 @@ class _Converter:
 
     def narrow_output(self, node: ir.Node, output: ir.Value) -> None:
         """The tensor keeps its name, so that it can be compared with the float32 export's."""
-        wide = self._value(output, f"{output.name}_wide", FLOAT)
+        wide = _value(output, f"{output.name}_wide", FLOAT)
         if output.is_graph_output():
             wide.name, output.name = output.name, f"{output.name}_narrow"
         output.replace_all_uses_with(wide, replace_graph_outputs=True)
         output.type = ir.TensorType(self._narrow)
-        self._graph.insert_after(node, self._cast(output, wide, node))
+        self._graph.insert_after(node, _cast(output, wide, node))
         self._twins[wide] = output
         self.born_narrow.add(wide)
 
@@ -166,3 +184,32 @@ def convert(model: ir.Model, precision: str) -> None:
             for index in outputs:
                 converter.narrow_output(node, node.outputs[index])
     RemoveUnusedNodesPass()(model)
+
+
+def _widen(node: ir.Node, graph: ir.Graph) -> None:
+    """Puts casts around the node. Its results keep their names and their type."""
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.type == ir.TensorType(BFLOAT16):
+            wide = _value(value, f"{node.name}_input_{index}", FLOAT)
+            graph.insert_before(node, _cast(value, wide, node))
+            node.replace_input_with(index, wide)
+    for name in _TYPE_ATTRIBUTES:
+        if node.attributes.get_int(name) == BFLOAT16:
+            node.attributes[name] = ir.AttrInt64(name, int(FLOAT))
+    for output in (output for output in node.outputs if output.name):  # the rest are left out
+        if output.type == ir.TensorType(BFLOAT16):
+            narrow = _value(output, output.name, BFLOAT16)
+            output.name = f"{output.name}_float32"
+            output.replace_all_uses_with(narrow, replace_graph_outputs=True)
+            output.type = ir.TensorType(FLOAT)
+            graph.insert_after(node, _cast(output, narrow, node))
+        elif output.type == ir.SequenceType(ir.TensorType(BFLOAT16)):  # no Cast takes a sequence
+            output.type = ir.SequenceType(ir.TensorType(FLOAT))
+
+
+def widen_what_cuda_lacks(model: ir.Model) -> None:
+    """Lets a model with bfloat16 nodes load on ONNX Runtime's CUDA provider."""
+    for graph in list(model.graphs()):
+        for node in list(graph):
+            if node.domain == "" and node.op_type not in _BFLOAT16_ON_CUDA:
+                _widen(node, graph)
