@@ -38,6 +38,7 @@ void launch(const Call& call, void (*kernel)(Params...), int64_t blocks, size_t 
 }
 
 inline void fill_bytes(const Call& call, void* data, int value, size_t size) {
+  if (size == 0) return;
   check(cudaMemsetAsync(data, value, size, static_cast<cudaStream_t>(call.stream)),
         "filling memory");
 }

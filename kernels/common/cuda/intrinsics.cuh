@@ -1,4 +1,4 @@
-// All inline PTX and vendor types. tests/emulator has a twin of this header, and of no other.
+// All inline PTX and vendor types.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -41,12 +41,14 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 // One store to global memory. nvcc splits a computed uint4 into four.
 __device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
-               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
 }
 
 __device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[2]) {
   asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(__cvta_generic_to_global(to)), "r"(w[0]),
-               "r"(w[1]));
+               "r"(w[1])
+               : "memory");
 }
 
 // a * b + c, on pairs of fp16 numbers.

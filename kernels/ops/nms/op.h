@@ -63,10 +63,12 @@ struct CpuScratch {
 // On CUDA the sorted boxes are settled a stripe at a time.
 constexpr int kStripe = 2048, kStripeStep = 256, kWordBits = 32;
 
+// It moves in 16-byte vectors, so every byte of it is written.
 template <class Box>
 struct alignas(16) Entry {
-  Box box;
   int64_t label;
+  Box box;
+  int32_t padding[(16 - (sizeof label + sizeof box) % 16) / 4] = {};
 };
 
 template <class Box>
