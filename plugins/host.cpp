@@ -10,13 +10,14 @@
 namespace opgraft::trt {
 namespace {
 
-// TensorRT 11 dropped four methods of IPluginRegistry and gave ILoggerFinder a base class, so a
-// call compiled against one version's headers lands on the wrong method in the other. These are
-// the positions in the virtual tables. The interfaces that plugins implement did not change.
+// TensorRT 11 dropped four methods of IPluginRegistry and gave ILoggerFinder and ILogger a base
+// class, so a call compiled against one version's headers lands on the wrong method in the other.
+// These are the positions in the virtual tables. The interfaces that plugins implement, and those
+// of shape expressions, did not change.
 struct Slots {
-  int major, register_creator, deregister_creator, find_logger;
+  int major, register_creator, deregister_creator, find_logger, log;
 };
-constexpr Slots kSlots[] = {{10, 12, 15, 0}, {11, 8, 11, 4}};
+constexpr Slots kSlots[] = {{10, 12, 15, 0, 0}, {11, 8, 11, 4, 4}};
 
 const Slots& slots(int major) { return kSlots[major - kSlots[0].major]; }
 
@@ -64,10 +65,10 @@ void set_logger_finder(nvinfer1::ILoggerFinder* finder) {
 
 void log_error(const char* message) noexcept {
   void* finder = logger_finder;
-  auto* logger =
-      finder ? call_virtual<nvinfer1::ILogger*>(finder, slots(finder_major).find_logger) : nullptr;
+  void* logger = finder ? call_virtual<void*>(finder, slots(finder_major).find_logger) : nullptr;
   if (logger) {
-    logger->log(nvinfer1::ILogger::Severity::kERROR, message);
+    call_virtual<void>(logger, slots(finder_major).log, nvinfer1::ILogger::Severity::kERROR,
+                       message);
   } else {
     std::fprintf(stderr, "opgraft: %s\n", message);
   }

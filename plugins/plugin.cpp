@@ -151,11 +151,19 @@ class Plugin final : public IPluginV3,
     });
   }
 
+  // A dimension that depends on data, as after a NonZero, may still be -1 here.
   int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t input_count,
                         const PluginTensorDesc*, int32_t) noexcept override {
-    return status([&] { problem(inputs, input_count); });
+    return status([&] {
+      std::vector<std::optional<Extents>> extents;
+      for (int32_t i = 0; i < input_count; ++i)
+        extents.push_back(spec_of(inputs[i].type, inputs[i].dims).dims);
+      Shapes(op_, settings_.attrs, extents);
+    });
   }
 
+  // An empty tensor may have a null address. Kernels take that for an absent input, which comes to
+  // the same, as they read neither.
   int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc*,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
