@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InputError, summary
-from . import _cuda
+from . import _cuda, _dlpack
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _LEGACY_STREAM = 1  # how the array interface spells stream 0
@@ -20,7 +20,8 @@ class DeviceArray:
     """A dense array in GPU memory.
 
     `torch.as_tensor`, `cupy.asarray` and PyCUDA take it with no copy, through
-    `__cuda_array_interface__`.
+    `__cuda_array_interface__`, and so does any library's `from_dlpack`. A bfloat16 array has only
+    DLPack, which `torch.as_tensor` then uses.
     """
 
     pointer: int
@@ -36,6 +37,8 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype == BFLOAT16:
+            raise AttributeError("the array interface cannot describe bfloat16; use from_dlpack")
         return {
             "version": 3,
             "shape": self.shape,
@@ -44,6 +47,28 @@ class DeviceArray:
             "strides": None,
             "stream": _LEGACY_STREAM if self._stream == 0 else self._stream,
         }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self._gpu.ordinal
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """`stream` is the consumer's, or -1 if it does its own waiting."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is only shared where it is; call .numpy() for a copy")
+        if self._stream is not None and stream != -1:
+            with self._gpu.current():
+                written = _cuda.Event(self._gpu)
+                written.record(self._stream)
+                written.hold(stream or 0)
+        pointer = self.pointer if self.nbytes else 0
+        return _dlpack.capsule(pointer, self.shape, self.dtype, self._gpu.ordinal, self)
 
     def numpy(self) -> NDArray[Any]:
         """Waits for the array, and copies it to the host."""
@@ -66,15 +91,11 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
     )
 
 
-def _borrow(name: str, value: Any, described: dict[str, Any], gpu: _cuda.Gpu | None) -> DeviceArray:
-    if gpu is None:
-        raise InputError(f"{name} is on a GPU, but this runner is on the CPU")
+def _borrow(name: str, value: Any, described: dict[str, Any], gpu: _cuda.Gpu) -> DeviceArray:
     dtype = np.dtype(described["typestr"])
     shape, pointer = tuple(described["shape"]), int(described["data"][0] or 0)
     if described.get("strides") and not _is_dense(shape, described["strides"], dtype.itemsize):
         raise InputError(f"expected the device array {name} to be contiguous")
-    if pointer and (ordinal := _cuda.ordinal_of(pointer)) != gpu.ordinal:
-        raise InputError(f"{name} is on cuda:{ordinal}, but this runner is on cuda:{gpu.ordinal}")
     return DeviceArray(pointer, shape, restore_bfloat16(dtype), gpu, value, described.get("stream"))
 
 
@@ -89,11 +110,16 @@ def as_array(name: str, value: Any, gpu: _cuda.Gpu | None) -> Array:
         if getattr(value, "requires_grad", False):
             value = value.detach()
         described = getattr(value, "__cuda_array_interface__", None)
-        if described is None:
+        if described is None and not isinstance(value, DeviceArray):
             return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot read {name} as an array: {summary(error)}") from error
-    return _borrow(name, value, described, gpu)
+    if gpu is None:
+        raise InputError(f"{name} is on a GPU, but this runner is on the CPU")
+    array: DeviceArray = value if described is None else _borrow(name, value, described, gpu)
+    if array.pointer and (ordinal := _cuda.ordinal_of(array.pointer)) != gpu.ordinal:
+        raise InputError(f"{name} is on cuda:{ordinal}, but this runner is on cuda:{gpu.ordinal}")
+    return array
 
 
 def stream_handle(stream: Any) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from .._errors import InputError
 from .._files import require_file
 from ._engine_runner import EngineRunner
-from ._load import load, onnx_device
+from ._load import load
 from ._model import our_nodes, read_model
 from ._onnx_runner import OnnxRunner
 from ._runner import Runner, spell
@@ -67,6 +67,8 @@ class BenchReport:
         if len(self.timings) == 2:
             ratio = self.timings[1].p50_ms / self.timings[0].p50_ms
             lines.append(f"  The kernels are {ratio:.2f} times as fast as the bodies.")
+        if self.device != "cpu" and not any(timing.node_ms for timing in self.timings):
+            lines.append("  Nodes are not timed: on a GPU, ONNX Runtime times only their queueing.")
         return "\n".join(lines)
 
 
@@ -118,29 +120,30 @@ def bench(
     }
     modes = {"kernels": kernels, "bodies": "none"}
     if isinstance(first, EngineRunner):
-        known = first.profile_by_size()["usual"]
+        known, values = first.profile_by_size()["usual"], first.values_by_size()
     else:
         model = read_model(path)
-        known = example_shapes(model)
+        known, values = example_shapes(model), {}
         if our_nodes(model) and kernels != "none":
             runners["bodies"] = load(path, device=device, kernels="none", threads=threads)
         else:
             runners = {"bodies": first}
-    feeds = samples(first.inputs, inputs, {"usual": shapes}, {"usual": known}, sizes=["usual"])[
-        0
-    ].feeds
+    (sample,) = samples(
+        first.inputs, inputs, {"usual": shapes}, {"usual": known}, ["usual"], values
+    )
+    feeds = sample.feeds
 
     _log.info("Timing %d runs", runs)
     timings = []
     for name, times in _latencies(runners, feeds, runs).items():
-        _log.info("Profiling the %s", name)
+        nodes: dict[str, float] = {}
         if isinstance(first, EngineRunner):
+            _log.info("Profiling the engine")
             nodes = first.layer_times(feeds, _PROFILED_RUNS)
-        else:
+        elif first.device == "cpu":
+            _log.info("Profiling the %s", name)
             with tempfile.TemporaryDirectory() as folder:
-                profiled = OnnxRunner(
-                    path, onnx_device(device), modes[name], threads, profile=Path(folder)
-                )
+                profiled = OnnxRunner(path, None, modes[name], threads, profile=Path(folder))
                 nodes = _profile_onnx(profiled, feeds)
         p50, p90, p99 = map(float, np.percentile(times, [50, 90, 99]))
         ranked = dict(sorted(nodes.items(), key=lambda item: -item[1]))

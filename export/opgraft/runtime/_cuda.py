@@ -63,9 +63,34 @@ def ordinal_of(pointer: int) -> int:
     return int(call("cuPointerGetAttribute", attribute, pointer))
 
 
+def is_pinned(address: int) -> bool:
+    """Whether the driver knows this host memory, so that a stream may still be writing it."""
+    attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, _ = _driver().cuPointerGetAttribute(attribute, address)
+    return not int(status)
+
+
 def _release(gpu: Gpu, function: str, handle: Any) -> None:
     with gpu.current():
         call(function, handle)
+
+
+def _let_go(gpu: Gpu, objects: list[Any]) -> None:
+    with gpu.current():
+        while objects:
+            objects.pop()
+
+
+class Held:
+    """Another library's objects, which select their device as they end and leave it selected.
+
+    They are let go last first, with the caller's device put back afterwards.
+    """
+
+    def __init__(self, gpu: Gpu | None, *objects: Any) -> None:
+        self.objects = list(objects)
+        if gpu:
+            weakref.finalize(self, _let_go, gpu, self.objects).atexit = False
 
 
 class Buffer:

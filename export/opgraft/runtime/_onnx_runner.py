@@ -1,6 +1,9 @@
 """Runs ONNX files in ONNX Runtime."""
 
+import contextlib
 import ctypes
+import functools
+import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +20,7 @@ from ._arrays import BFLOAT16, Array, DeviceArray
 from ._inline import inline
 from ._model import interface, read_model
 from ._placement import bodies, place
-from ._runner import Runner
+from ._runner import Runner, check_destination
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
 _FATAL_ONLY = 4  # errors come as exceptions, and need not be printed as well
@@ -34,6 +37,14 @@ def why_no_cuda_provider() -> str:
             "with its [gpu] extra"
         )
     return _cuda.why_no_gpu()
+
+
+@functools.cache
+def _preload_cuda_libraries() -> str:
+    """Gives what ONNX Runtime says of those that it cannot load, which it would print."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        onnxruntime().preload_dlls()
+    return " ".join(printed.getvalue().split())
 
 
 def _failure(doing: str, error: Exception) -> OpgraftError:
@@ -113,19 +124,27 @@ class OnnxRunner(Runner):
 
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
-            ort.preload_dlls()
+            _preload_cuda_libraries()
             providers.insert(0, (_CUDA_PROVIDER, {"device_id": gpu.ordinal, "use_tf32": int(tf32)}))
         try:
-            self._session = ort.InferenceSession(content, options, providers, enable_fallback=0)
+            # The provider selects its device, and leaves it selected.
+            with gpu.current() if gpu else contextlib.nullcontext():
+                session = ort.InferenceSession(content, options, providers, enable_fallback=0)
+                self._held = _cuda.Held(gpu, session)
         except Exception as error:
             what = source if isinstance(source, Path) else "the model"
             raise _failure(f"to load {what}", error) from error
         if gpu and _CUDA_PROVIDER not in self._session.get_providers():
             raise UnavailableError(
-                "ONNX Runtime could not start its CUDA provider; install the CUDA and cuDNN "
-                'libraries that it needs (onnxruntime-gpu[cuda,cudnn]), or pass device="cpu"'
+                "ONNX Runtime could not start its CUDA provider; install opgraft with its [gpu] "
+                'extra, which brings the CUDA and cuDNN libraries, or pass device="cpu". '
+                f"{_preload_cuda_libraries()}".strip()
             )
         self._has_bfloat16 = any(i.dtype == BFLOAT16 for i in [*self.inputs, *self.outputs])
+
+    @property
+    def _session(self) -> Any:
+        return self._held.objects[0]
 
     def end_profile(self) -> Path:
         return Path(self._session.end_profiling())
@@ -146,15 +165,29 @@ class OnnxRunner(Runner):
         try:
             if self._gpu and (on_device or into):
                 return self._run_bound(self._gpu, feeds, names, into, on_device, stream)
-            if not self._has_bfloat16:
-                return dict(zip(names, self._session.run(names, feeds), strict=True))
-            values = {name: _host_value(np.asarray(array)) for name, array in feeds.items()}
-            results = self._session.run_with_ort_values(names, values)
-            return dict(zip(names, map(_host_array, results), strict=True))
+            return self._run_on_host_arrays(feeds, names)
         except OpgraftError:
             raise
         except Exception as error:
             raise _failure("to run the model", error) from error
+
+    def _run_on_host_arrays(
+        self, feeds: Mapping[str, Array], names: Sequence[str]
+    ) -> dict[str, Array]:
+        if not self._has_bfloat16:
+            return dict(zip(names, self._session.run(names, feeds), strict=True))
+        values = {name: _host_value(np.asarray(array)) for name, array in feeds.items()}
+        results = self._session.run_with_ort_values(names, values)
+        return dict(zip(names, map(_host_array, results), strict=True))
+
+    def _blame_the_arrays(
+        self, feeds: Mapping[str, Array], names: Sequence[str], into: Mapping[str, Array]
+    ) -> None:
+        """A bound run gives one kind of error for every cause. A run on host arrays tells which."""
+        copies = {n: a.numpy() if isinstance(a, DeviceArray) else a for n, a in feeds.items()}
+        results = self._run_on_host_arrays(copies, names)
+        for name, destination in into.items():
+            check_destination(name, destination, results[name].shape)
 
     def _run_bound(
         self,
@@ -185,7 +218,11 @@ class OnnxRunner(Runner):
             else:
                 binding.bind_output(name, *(("cuda", gpu.ordinal) if on_device else ("cpu",)))
         binding.synchronize_inputs()
-        self._session.run_with_iobinding(binding)
+        try:
+            self._session.run_with_iobinding(binding)
+        except RuntimeError:
+            self._blame_the_arrays(feeds, names, into)
+            raise
         binding.synchronize_outputs()
 
         results: dict[str, Array] = {}
@@ -194,6 +231,6 @@ class OnnxRunner(Runner):
                 results[name] = _host_array(value)
                 continue
             dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
-            owner = (value, binding, self._session)
+            owner = _cuda.Held(gpu, self._session, binding, value)
             results[name] = DeviceArray(value.data_ptr(), tuple(value.shape()), dtype, gpu, owner)
         return results

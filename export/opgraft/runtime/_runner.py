@@ -58,6 +58,19 @@ def check_destination(name: str, array: Array, shape: Sequence[int]) -> None:
         )
 
 
+def _wait_for_earlier_work(arrays: Sequence[Array], stream: int | None) -> None:
+    """Runners order their device work after `stream`. They touch host arrays at once."""
+    on_device = [array for array in arrays if isinstance(array, DeviceArray)]
+    on_host = [array for array in arrays if isinstance(array, np.ndarray)]
+    if stream is None:
+        if on_device or any(_cuda.is_pinned(array.ctypes.data) for array in on_host):
+            _cuda.call("cuCtxSynchronize")
+        return
+    producers = {array._stream for array in on_device} - {None, stream}
+    for pending in producers | {stream} if on_host else producers:
+        _cuda.call("cuStreamSynchronize", pending)
+
+
 def _form(inputs: Any, outputs: Any) -> list[Any] | None:
     """All that the checks read of a plain call: a dict of numpy arrays, and a list of outputs."""
     if type(inputs) is not dict or not (outputs is None or type(outputs) is list):
@@ -99,7 +112,8 @@ class Runner(ABC):
         `DeviceArray`s if any input was on the device, and otherwise numpy arrays.
 
         Without `stream`, the call waits for all earlier work on the device and for its own. With
-        one, it is ordered after the work on that stream, and device results are ready in its order.
+        one, it is ordered after the work on that stream, for host arrays too, and device results
+        are ready in its order.
         """
         # The checks show in a small model's time, so a call like the last one skips them.
         form = _form(inputs, outputs) if stream is None and self._gpu is None else None
@@ -114,7 +128,7 @@ class Runner(ABC):
             raise InputError(f"missing input {'; '.join(missing)}")
         if isinstance(outputs, str):
             outputs = [outputs]
-        names = [info.name for info in self.outputs] if outputs is None else list(outputs)
+        names = [i.name for i in self.outputs] if outputs is None else list(dict.fromkeys(outputs))
         check_names("output", names, self.outputs)
         if not names:
             raise InputError("expected outputs to name at least one output")
@@ -128,12 +142,8 @@ class Runner(ABC):
                 i.name: self._destination(i, given[i.name]) for i in self.outputs if i.name in given
             }
             handle = None if stream is None else stream_handle(stream)
-            borrowed = [a for a in [*feeds.values(), *into.values()] if isinstance(a, DeviceArray)]
-            if borrowed and handle is None:
-                _cuda.call("cuCtxSynchronize")
-            elif borrowed:
-                for producer in {array._stream for array in borrowed} - {None, handle}:
-                    _cuda.call("cuStreamSynchronize", producer)
+            if self._gpu:
+                _wait_for_earlier_work([*feeds.values(), *into.values()], handle)
             on_device = any(isinstance(array, DeviceArray) for array in feeds.values())
             results = self._run(feeds, names, into, on_device, handle)
         self._accepted = form, names
