@@ -3,6 +3,7 @@ project(opgraft LANGUAGES CXX)
 
 option(OPGRAFT_CUDA "Build the CUDA kernels where nvcc is found" ON)
 option(OPGRAFT_REQUIRE_CUDA "Fail where nvcc is not found" OFF)
+option(OPGRAFT_TESTS "Offer the targets of tests/, which are built only when asked for" OFF)
 option(OPGRAFT_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -49,14 +50,15 @@ endforeach()
 
 # Each library holds the whole core and exports only its entry points. None can be unloaded, since
 # hosts keep pointers into them.
+set(link_options "LINKER:--no-undefined,-z,nodelete"
+                 "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 function(add_adapter name)
   add_library(${name}_adapter OBJECT ${ARGN})
   target_link_libraries(${name}_adapter PRIVATE settings)
   add_library(${name} SHARED $<TARGET_OBJECTS:${name}_adapter> ${objects})
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE settings ${CMAKE_DL_LIBS})
-  target_link_options(${name} PRIVATE "LINKER:--no-undefined,-z,nodelete"
-                      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+  target_link_options(${name} PRIVATE ${link_options})
   install(TARGETS ${name} LIBRARY DESTINATION opgraft/_lib)
 endfunction()
 
@@ -79,4 +81,8 @@ if(CMAKE_CUDA_COMPILER)
   else()
     message(WARNING "No TensorRT headers: building without libopgraft_trt.so. Set TENSORRT_ROOT.")
   endif()
+endif()
+
+if(OPGRAFT_TESTS AND CMAKE_CUDA_COMPILER)
+  add_subdirectory(tests EXCLUDE_FROM_ALL)
 endif()

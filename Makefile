@@ -8,14 +8,18 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := .venv/bin/python -m pip install -q --no-compile
 # Two workers, whose idle threads must not spin against each other.
 PYTEST := OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -q -n 2 --dist loadfile
+# The `gpu` suite has processes of its own, as the simulator is loaded before anything else.
+PYTEST_ON_GPU := OMP_NUM_THREADS=1 .venv/bin/python -m tests.on_gpu -q -n 2 --dist worksteal
+# ARGS may choose no test in one of the two suites, for which pytest exits with 5.
+OR_NONE_CHOSEN := $(if $(ARGS),|| test $$? = 5)
 
-# A development build covers this machine's GPU, or else an H100.
+# A development build covers an H100 and this machine's GPU, with PTX for the simulator.
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
-ARCHITECTURES ?= $(or $(GPU),90-real)
+ARCHITECTURES ?= 75-virtual;90$(if $(filter-out 90,$(GPU)),;$(GPU)-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
 FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-all bench bench-serving lint format docs wheel
+.PHONY: setup demo test test-gpu test-all test-versions bench bench-serving lint format docs wheel
 
 setup: .venv/built
 
@@ -37,6 +41,7 @@ setup: .venv/built
 	$(INSTALL) --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
 		--config-settings='cmake.define.OPGRAFT_CUDA_ARCHITECTURES=$(ARCHITECTURES)' \
 		--config-settings=cmake.define.OPGRAFT_REQUIRE_CUDA=ON \
+		--config-settings=cmake.define.OPGRAFT_TESTS=ON \
 		--config-settings=cmake.define.OPGRAFT_WERROR=$(if $(CI),ON,OFF)
 	touch $@
 
@@ -46,14 +51,30 @@ setup: .venv/built
 	$(INSTALL) --no-deps --target $@ \
 		'nvidia-pytriton==0.7.0; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 
+# For the simulator: CuTe's headers, and ONNX Runtime's GPU build, which cannot be installed beside
+# its CPU build. It looks for NVIDIA's libraries in a folder next to its own.
+.venv/simulator: .venv/dependencies
+	$(INSTALL) --no-deps 'nvidia-cutlass==4.2.*'
+	$(INSTALL) --no-deps --upgrade --target .venv/onnxruntime-gpu 'onnxruntime-gpu>=1.27'
+	cd .venv/onnxruntime-gpu && ln -sfn ../lib/python3*/site-packages/nvidia nvidia
+	touch $@
+
 demo: setup
 	.venv/bin/python examples/video_demo.py
 
-test: setup .venv/tritonserver
-	$(PYTEST) -m 'not slow$(if $(GPU),, and not gpu)' --hypothesis-profile quick $(ARGS)
+test: setup .venv/tritonserver .venv/simulator
+	$(PYTEST) -m 'not gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST_ON_GPU) -m 'gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
 
-test-all: setup .venv/tritonserver
-	$(PYTEST) $(ARGS)
+test-gpu: setup .venv/tritonserver .venv/simulator
+	$(PYTEST_ON_GPU) $(ARGS)
+
+test-all: setup .venv/tritonserver .venv/simulator
+	$(PYTEST) -m 'not gpu' $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST_ON_GPU) $(ARGS) $(OR_NONE_CHOSEN)
+
+test-versions: setup
+	.ci/versions $(ARGS)
 
 bench: setup
 	.venv/bin/python -m benchmarks $(ARGS)

@@ -1,7 +1,11 @@
 # Third-party headers: from where users keep them, and failing that into the build folder.
 set(OPGRAFT_HEADERS_SCRIPT "${CMAKE_CURRENT_LIST_DIR}/download_headers.py")
+option(OPGRAFT_DOWNLOAD_HEADERS "Download the headers that are not found" ON)
 
 function(download_headers package variable)
+  if(NOT OPGRAFT_DOWNLOAD_HEADERS)
+    return()
+  endif()
   find_package(Python COMPONENTS Interpreter REQUIRED)
   set(folder "${CMAKE_BINARY_DIR}/headers/${package}")
   execute_process(COMMAND "${Python_EXECUTABLE}" "${OPGRAFT_HEADERS_SCRIPT}" ${package} "${folder}"

@@ -1,4 +1,4 @@
-# Source lists and language settings, shared with the emulator build in tests/.
+# Source lists and language settings.
 get_filename_component(OPGRAFT_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
 
 file(GLOB OPGRAFT_CORE_SOURCES CONFIGURE_DEPENDS "${OPGRAFT_ROOT}/kernels/core/*.cpp"

@@ -6,12 +6,31 @@ import pytest
 import torch
 from hypothesis import settings
 
+from . import simulator
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=6)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if simulator.ACTIVE:
+        from .simulator import torch_kernels
+
+        torch_kernels.install()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if simulator.ACTIVE:
+        terminalreporter.write_line("These tests ran on the simulator, not on a GPU.")
+
+
+def pytest_itemcollected(item):
+    if "tensorrt_stand_in" in item.fixturenames:
+        item.add_marker("gpu")
 
 
 def pytest_collection_finish():
@@ -25,6 +44,14 @@ def _repeatable():
     """Seeded, and with true fp32 products unless a test asks for TF32."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _no_simulator_faults():
+    """A host may swallow the error that a fault gives it."""
+    yield
+    if simulator.ACTIVE:
+        assert simulator.take_faults() == []
 
 
 @pytest.fixture(scope="session")
@@ -42,28 +69,27 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("torch sees no GPU")
+    from .support import backends
+
+    if request.param == "cuda":
+        backends.need_torch_gpu()
     return request.param
 
 
 @pytest.fixture
-def driver(monkeypatch):
-    """Puts the stand-ins of fake_gpu.py in place of the CUDA driver and TensorRT."""
-    from opgraft.runtime import _cuda, _tensorrt
+def tensorrt_stand_in(monkeypatch):
+    """Puts fake_tensorrt.py in place of TensorRT. A test that uses it is in the `gpu` suite."""
+    from opgraft.runtime import _tensorrt
 
-    from .support import backends
+    from .support import backends, gpu
 
-    if not _cuda.why_no_gpu():
-        pytest.skip("made-up handles must not reach a real driver")
+    gpu.need_gpu()
     backends.need_package("tensorrt_rtx")
     backends.plugin_library()
-    from .support import fake_gpu
+    from .support import fake_tensorrt
 
-    fake = fake_gpu.Driver()
-    monkeypatch.setattr(_cuda, "_driver", lambda: fake)
-    monkeypatch.setitem(sys.modules, "tensorrt", fake_gpu.tensorrt())
+    monkeypatch.setitem(sys.modules, "tensorrt", fake_tensorrt.tensorrt())
     _tensorrt.backend.cache_clear()
-    yield fake
+    yield
     gc.collect()
     _tensorrt.backend.cache_clear()

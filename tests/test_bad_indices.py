@@ -12,9 +12,8 @@ COLS = torch.tensor([2, 0, 0, 1, 5, 2**62, 4])
 VALID = [0, 6]
 
 RUNS = [
-    pytest.param(backends.emulator, id="emulator"),
     pytest.param(lambda *call: backends.onnxruntime(*call, how="body"), id="body"),
-    pytest.param(lambda *call: backends.pytorch(*call, "cuda"), id="cuda", marks=pytest.mark.gpu),
+    pytest.param(backends.direct, id="cuda", marks=pytest.mark.gpu),
 ]
 
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import shapely
 import torch
 import torchvision
 
@@ -14,7 +13,7 @@ from opgraft._native import library
 from opgraft.ops import _deform_conv2d
 
 from .cases import box_iou_rotated, find, ms_deform_attn, nms
-from .support import backends
+from .support import backends, gpu
 from .support.case import Case, assert_close
 from .support.models import Detector, scene
 
@@ -99,14 +98,14 @@ def test_nms_rotated(device):
 
 RUNS = [
     pytest.param(backends.pytorch, id="cpu"),
-    pytest.param(backends.emulator, id="emulator"),
     pytest.param(lambda *call: backends.onnxruntime(*call, how="body"), id="body"),
-    pytest.param(lambda *call: backends.pytorch(*call, "cuda"), id="cuda", marks=pytest.mark.gpu),
+    pytest.param(backends.direct, id="cuda", marks=pytest.mark.gpu),
 ]
 
 
 def clipped_area(first, second):
     """Without snapping, Shapely can lose a whole face where edges all but coincide."""
+    shapely = box_iou_rotated.need_shapely()
     return shapely.area(shapely.intersection(first, second, grid_size=1e-9))
 
 
@@ -212,6 +211,8 @@ def test_bad_arguments(function, error, message):
 
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_compile(dynamic, device):
+    if device == "cuda" and not dynamic:
+        gpu.need_real_gpu("Inductor's kernels")
     torch.compiler.reset()
     model, x = Detector(trimmed=True).to(device), scene().to(device).requires_grad_()
     compiled = torch.compile(

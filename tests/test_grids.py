@@ -6,8 +6,10 @@ import math
 import pytest
 
 from benchmarks.gpu import CLIPS, CONVOLUTIONS, MAPS
+from opgraft._native import library
 
-from .support import backends
+from . import simulator
+from .support import gpu
 
 MULTIPROCESSORS = 132
 
@@ -44,8 +46,13 @@ def calls(dtype):
         yield "nms_padded", [data(1, count, 4), wide(1, count), None], [0.5, -math.inf, -1], 2, 2
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_gpu_is_filled(dtype):
+    gpu.need_simulator()
     for name, inputs, attrs, launch, each in calls(dtype):
-        grids = backends.worker("emulator")("grids", name, inputs, attrs)
-        assert grids[launch] >= each * MULTIPROCESSORS, (name, inputs, grids)
+        op, aligned = library().ops[name], 256
+        plan = library().plan(op, inputs, attrs, cuda=True)
+        with simulator.watching(dry_run=True, multiprocessors=MULTIPROCESSORS) as record:
+            plan.launch([aligned] * (len(op.inputs) + len(op.outputs)), aligned, device=0)
+        assert record.launches[launch].blocks >= each * MULTIPROCESSORS, (name, inputs)

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import opgraft
-from opgraft.runtime._onnx_runner import _host_value, why_no_cuda_provider
+from opgraft.runtime._onnx_runner import _host_value
 
 from .cases import OPERATORS, find
 from .support import backends
@@ -20,8 +20,8 @@ PROVIDERS = ["CPUExecutionProvider", pytest.param("CUDAExecutionProvider", marks
 
 
 def session(model, provider="CPUExecutionProvider", library=True, profile=None):
-    if provider.startswith("CUDA") and (reason := why_no_cuda_provider()):
-        pytest.skip(reason)
+    if provider.startswith("CUDA"):
+        backends.need_cuda_provider()
     options = ort.SessionOptions()
     options.log_severity_level = 4
     if library:
@@ -42,12 +42,8 @@ def executed(running, feeds):
     return [event["args"] for event in events if event["name"].endswith("_kernel_time")]
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("case", NODES, ids=str)
-def test_the_profile_shows_our_kernel_in_that_dtype(case, dtype, provider, tmp_path):
-    model, feeds = small_model(case, dtype)
-    # A lone fp16 node is moved to fp32 between casts, so this one gets an fp16 neighbour.
+def add_a_neighbour(model):
+    """The CPU provider moves a lone fp16 node to fp32, between casts."""
     neighbour = model.graph.node.add()
     neighbour.CopyFrom(model.graph.node[0])
     neighbour.name, neighbour.output[:] = "twin", [f"twin_{name}" for name in neighbour.output]
@@ -56,6 +52,15 @@ def test_the_profile_shows_our_kernel_in_that_dtype(case, dtype, provider, tmp_p
     model.graph.node.append(joined)
     model.graph.output[0].name = "both"
     model.graph.output[0].type.tensor_type.ClearField("shape")
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", NODES, ids=str)
+def test_the_profile_shows_our_kernel_in_that_dtype(case, dtype, provider, tmp_path):
+    model, feeds = small_model(case, dtype)
+    if provider == "CPUExecutionProvider":
+        add_a_neighbour(model)
     steps = executed(session(model, provider, profile=tmp_path), feeds)
     ours = [step for step in steps if step["op_name"] == case.op.onnx_type]
     assert ours

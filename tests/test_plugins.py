@@ -12,7 +12,7 @@ import pytest
 from opgraft._native import library
 
 from .cases import OPERATORS, find
-from .support import backends
+from .support import backends, native
 
 NODES = [find(name, "small") for name, each in OPERATORS.items() if each.descriptor.onnx_type]
 
@@ -20,7 +20,7 @@ REGISTRY_SCRIPT = """
 import ctypes, json, sys
 import numpy as np
 
-path, steps, nodes = sys.argv[1], sys.argv[2].split(), json.loads(sys.argv[3])
+path, nodes, steps = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3:]
 if steps[0] == "early":
     ctypes.CDLL(path)
 import tensorrt_lean_libs
@@ -32,6 +32,10 @@ for step in steps:
         ctypes.CDLL(path)
     elif step == "load_library":
         assert registry.load_library(path)
+    elif step.endswith(".so"):
+        offer = ctypes.CDLL(step).opgraft_logger_finder
+        offer.restype = ctypes.c_void_p
+        ctypes.CDLL(path).setLoggerFinder(ctypes.c_void_p(offer()))
 made = {}
 for creator in registry.all_creators:
     if creator.plugin_namespace != "ai.opgraft":
@@ -50,12 +54,8 @@ print(json.dumps([trt.__version__, made]))
 """
 
 
-@pytest.mark.parametrize(
-    "steps",
-    ["load_library", "dlopen", "dlopen load_library", "load_library dlopen", "early load_library"],
-)
-@pytest.mark.parametrize("major", [10, 11])
-def test_the_real_registry_creates_each_plugin(major, steps):
+def in_the_real_registry(major, *steps):
+    """Creates each plugin, rightly and then with no fields. Gives what the process printed."""
     environment = dict(os.environ)
     if major == 10:
         environment["PYTHONPATH"] = str(folder := Path(sys.prefix, "tensorrt-10"))
@@ -64,13 +64,29 @@ def test_the_real_registry_creates_each_plugin(major, steps):
     else:
         backends.need_package("tensorrt_lean_libs")
     nodes = json.dumps({case.op.onnx_type: case.attrs for case in NODES})
-    command = [sys.executable, "-c", REGISTRY_SCRIPT, backends.plugin_library(), steps, nodes]
+    command = [sys.executable, "-c", REGISTRY_SCRIPT, backends.plugin_library(), nodes, *steps]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     version, made = json.loads(done.stdout.splitlines()[-1])
     assert version.startswith(f"{major}.")
     assert made == {name: name for name in library().onnx_ops}
-    assert "expected a plugin field strides" in done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "steps",
+    ["load_library", "dlopen", "dlopen load_library", "load_library dlopen", "early load_library"],
+)
+@pytest.mark.parametrize("major", [10, 11])
+def test_the_real_registry_creates_each_plugin(major, steps):
+    assert "expected a plugin field strides" in in_the_real_registry(major, *steps.split())
+
+
+@pytest.mark.parametrize("major", [10, 11])
+def test_an_error_reaches_the_logger_of_either_version(major):
+    logger = native.built(f"logger_{major}", native.NO_HEADERS_10)
+    printed = in_the_real_registry(major, "load_library", logger)
+    assert "logged at severity 1: masked_conv2d: expected a plugin field strides" in printed
 
 
 @pytest.mark.parametrize("settings", [{"dynamic": False}, {"driver": "driver_10"}], ids=str)

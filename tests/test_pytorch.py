@@ -11,7 +11,7 @@ from opgraft import nn, ops
 from opgraft.ops import _binding
 
 from .cases import CASES, OPERATORS, find
-from .support import backends
+from .support import backends, gpu
 from .support.case import assert_close
 from .support.models import DETECTION, Everything, clip
 
@@ -92,6 +92,8 @@ def test_strided_and_unaligned_views(case, device):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(device, dynamic):
+    if device == "cuda" and not dynamic:
+        gpu.need_real_gpu("Inductor's kernels")
     torch.compiler.reset()
     model = Everything().to(device).eval()
     compiled = torch.compile(
@@ -264,6 +266,8 @@ def test_kernels_borrow_torchs_threads_and_may_be_called_from_several():
 
 @pytest.mark.slow
 def test_past_two_billion_elements(device):
+    if device == "cuda":
+        gpu.need_real_gpu("this much in reasonable time")
     if os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 16 * 2**30:
         pytest.skip("needs 16 GiB of memory")
     x = torch.zeros(1, 3, 2, 2**29 - 40, dtype=torch.bfloat16, device=device)

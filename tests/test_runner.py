@@ -1,4 +1,4 @@
-"""opgraft.load on ONNX files, and device arrays on a real GPU."""
+"""opgraft.load on ONNX files, with host arrays."""
 
 import subprocess
 import sys
@@ -11,9 +11,8 @@ import torch
 import opgraft
 from opgraft.runtime._onnx_runner import why_no_cuda_provider
 
-from .support import backends, native
 from .support.case import assert_close
-from .support.models import PROFILE, clip
+from .support.models import clip
 
 
 @pytest.mark.parametrize(("kernels", "bodies"), [("auto", 1), ("all", 0), ("none", 7)])
@@ -30,7 +29,7 @@ def test_kernels_or_bodies(exported, kernels, bodies):
 
 def test_chosen_and_given_outputs(exported):
     runner, x = opgraft.load(exported[1], device="cpu"), clip().requires_grad_()
-    assert list(runner.run({"x": x}, outputs=["output_1"])) == ["output_1"]
+    assert list(runner.run({"x": x}, outputs=["output_1"] * 2)) == ["output_1"]
     target = torch.zeros(8, 5, 9, 7)
     assert runner.run({"x": x}, outputs={"output_0": target})["output_0"] is target
     assert_close(target, exported[0](x)[0])
@@ -149,50 +148,3 @@ print(list(opgraft.load({str(exported[1])!r}).run({{"x": numpy.ones((1, 4, 3, 5,
 assert "torch" not in sys.modules
 """
     assert "output_1" in subprocess.check_output([sys.executable, "-c", script], text=True)
-
-
-@pytest.fixture(params=["onnxruntime", "tensorrt", "tensorrt_rtx"])
-def on_gpu(request, exported, tmp_path):
-    backends.need_gpu()
-    if request.param == "onnxruntime":
-        if reason := why_no_cuda_provider():
-            pytest.skip(reason)
-        return exported[1]
-    backends.need_package(request.param)
-    return opgraft.build_engine(
-        exported[1], tmp_path / "m.engine", shapes=PROFILE, backend=request.param, tf32=False
-    ).path
-
-
-@pytest.mark.gpu
-def test_torch_tensors_and_streams(on_gpu, exported):
-    backends.need_torch_gpu()
-    runner, x = opgraft.load(on_gpu, device="cuda", tf32=False), clip()
-    expected = exported[0](x)[0]
-    result = runner.run({"x": x.cuda()})["output_0"]
-    assert torch.as_tensor(result, device="cuda").data_ptr() == result.pointer
-    assert_close(result.numpy(), expected, 1e-4)
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        target = torch.empty(expected.shape, device="cuda")
-        runner.run({"x": x.cuda()}, outputs={"output_0": target}, stream=stream)
-        assert_close(target, expected, 1e-4)
-
-
-@pytest.mark.gpu
-def test_cupy_arrays(on_gpu, exported):
-    cupy, x = pytest.importorskip("cupy", reason="CuPy is not installed"), clip()
-    result = opgraft.load(on_gpu, device="cuda", tf32=False).run({"x": cupy.asarray(x.numpy())})
-    assert_close(cupy.asarray(result["output_0"]).get(), exported[0](x)[0], 1e-4)
-
-
-@pytest.mark.gpu
-def test_the_pycuda_example(on_gpu, tmp_path):
-    backends.need_package("pycuda")
-    np.save(tmp_path / "x.npy", X)
-    command = [
-        sys.executable,
-        native.ROOT / "examples" / "pycuda_runner.py",
-        on_gpu,
-        tmp_path / "x.npy",
-    ]
-    assert "output_0: shape (8, 5, 9, 7)" in subprocess.check_output(command, text=True)

@@ -1,14 +1,20 @@
 """Every case, on every back end, in every dtype."""
 
+import re
+import subprocess
+from pathlib import Path
+
 import onnx
 import pytest
 
 import opgraft
+from opgraft._libraries import core_library
 from opgraft._native import library
 
+from . import simulator
 from .cases import BAD, CASES, OPERATORS, find
-from .support import backends
-from .support.backends import BACKENDS
+from .support import backends, gpu
+from .support.backends import BACKENDS, DIRECT
 
 
 def test_every_operator_has_cases():
@@ -16,12 +22,16 @@ def test_every_operator_has_cases():
 
 
 def runs():
-    """Of a case's signatures on a back end, one is not slow. Which one changes with both."""
+    """Of a case's signatures on a back end, one is not slow. Which one changes with both.
+
+    On a direct back end every dtype of the data has one, so that `make test` runs every kernel.
+    """
     for shift, backend in enumerate(BACKENDS):
         for turn, case in enumerate(CASES, shift):
             signatures = list(backend.signatures(case))
             for signature in signatures:
-                slow = not backend.gpu and signature is not signatures[turn % len(signatures)]
+                rivals = [s for s in signatures if backend not in DIRECT or s[0] == signature[0]]
+                slow = signature is not rivals[turn % len(rivals)]
                 marks = [pytest.mark.gpu] * backend.gpu + [pytest.mark.slow] * slow
                 name = f"{backend.name}-{case}-{'+'.join(dict.fromkeys(signature))}"
                 yield pytest.param(backend, case, signature, id=name, marks=marks)
@@ -30,7 +40,24 @@ def runs():
 @pytest.mark.parametrize(("backend", "case", "signature"), list(runs()))
 def test_case(backend, case, signature):
     inputs = case.inputs(signature, graph=backend.graph)
-    case.check(inputs, backend.run(case, inputs), signature)
+    case.check(inputs, backend.run(case, inputs), signature, backend.tolerance)
+
+
+@pytest.mark.gpu
+def test_the_cases_reach_every_kernel():
+    """Which kernel runs does not depend on the GPU, so this holds for compute-sanitizer's runs."""
+    gpu.need_simulator()
+    kernels = set(re.findall(r"\.entry (\w+)", Path(f"{core_library()}.ptx").read_text()))
+    with simulator.watching(dry_run=True) as record:
+        for run in runs():
+            backend, case, signature = run.values
+            if backend in DIRECT and pytest.mark.slow not in run.marks:
+                arrays = backends.arrays_of(case.inputs(signature))
+                gpu.launch(case.op, arrays, case.attr_values, **backend.run.keywords)
+    reached = {launch.kernel for launch in record.launches}
+    assert reached <= kernels
+    names = subprocess.check_output(["c++filt"], input="\n".join(kernels - reached), text=True)
+    assert sorted(names.splitlines()) == []
 
 
 @pytest.mark.parametrize("case", BAD, ids=str)

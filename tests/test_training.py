@@ -114,16 +114,26 @@ def test_a_mean_a_thousand_times_the_spread(device, layout):
 
 @pytest.mark.parametrize("op", ["batch_norm_moments", "batch_norm_backward_sums"])
 @pytest.mark.parametrize("name", ["long_planes", "three_channels_last"])
-def test_results_repeat_whatever_the_order(op, name):
+def test_results_repeat_whatever_the_threads(op, name):
     case = find(op, name)
     inputs, threads = case.inputs(case.op.signatures[0]), torch.get_num_threads()
-    emulated = [backends.emulator(case, inputs, order=order) for order in ("forward", "shuffled")]
-    threaded = []
+    results = []
     for count in (1, 3, threads):
         torch.set_num_threads(count)
-        threaded.append(backends.pytorch(case, inputs))
-    for first, second in (emulated, threaded[:2]):
-        assert all(map(torch.equal, first, second))
+        results.append(backends.pytorch(case, inputs))
+    assert all(map(torch.equal, *results[:2]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["batch_norm_moments", "batch_norm_backward_sums"])
+@pytest.mark.parametrize("name", ["long_planes", "three_channels_last"])
+def test_results_repeat_whatever_the_order_of_blocks(op, name):
+    case = find(op, name)
+    inputs = case.inputs(case.op.signatures[0])
+    results = [
+        backends.direct(case, inputs, simulate={"backwards": each}) for each in (False, True)
+    ]
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

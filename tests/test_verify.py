@@ -130,7 +130,7 @@ def test_saved_outputs(exported, tmp_path):
         verify(path, saved)
 
 
-def test_tensorrt_4813_an_engine_that_builds_and_is_wrong(driver, exported, tmp_path):
+def test_tensorrt_4813_an_engine_that_builds_and_is_wrong(tensorrt_stand_in, exported, tmp_path):
     engine = opgraft.build_engine(
         exported[1], tmp_path / "m.engine", shapes=PROFILE, backend="tensorrt"
     ).path
@@ -146,7 +146,9 @@ def test_tensorrt_4813_an_engine_that_builds_and_is_wrong(driver, exported, tmp_
     assert (timing.name, timing.node_ms) == ("engine", {"everything": pytest.approx(1.5)})
 
 
-def test_a_fault_is_located_in_an_engine_with_a_size_input(driver, tmp_path, monkeypatch):
+def test_a_fault_is_located_in_an_engine_with_a_size_input(
+    tensorrt_stand_in, tmp_path, monkeypatch
+):
     graph = "(float[9] x, int64[1] k) => (float[n] y, int64[n] i) <float[9] e> {%s}"
     graph %= "e = Exp(x) y, i = TopK(e, k)"
     options = {"shapes": {"k": (2, 3, 5)}, "backend": "tensorrt"}

@@ -1,13 +1,19 @@
 import math
 
 import numpy as np
-import shapely
+import pytest
 import torch
 
 from ..support.case import Operator
 
 
+def need_shapely():
+    """Only the reference needs it, so without it the kernels still run, and are not checked."""
+    return pytest.importorskip("shapely", reason="shapely is not installed")
+
+
 def polygons(boxes, clockwise=True):
+    shapely = need_shapely()
     x, y, w, h, angle = boxes.numpy().T[:, :, None]
     with np.errstate(all="ignore"):
         sound = (boxes.isfinite().all(1).numpy()[:, None]) & (w > 0) & (w * h >= 1e-14)
@@ -19,6 +25,7 @@ def polygons(boxes, clockwise=True):
 
 
 def overlap(first, second, over_first=False):
+    shapely = need_shapely()
     common = shapely.area(shapely.intersection(first, second))
     whole = shapely.area(first) + (0 if over_first else shapely.area(second) - common)
     return torch.from_numpy(common / np.where(common > 0, whole, 1))

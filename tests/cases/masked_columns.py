@@ -58,6 +58,7 @@ col2im = Operator(
 col2im.case("small", columns(3, 7, 4, 5))
 col2im.case("odd_image", columns(33, 20, 7, 7))
 col2im.case("many_cells", columns(2, 300, 32, 41))
+col2im.case("pairs", columns(9, 11, 3, 6))
 col2im.case("no_positions", columns(2, 0, 4, 6))
 col2im.case(
     "repeated",

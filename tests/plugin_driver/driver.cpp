@@ -1,5 +1,5 @@
 // Drives one plugin as TensorRT would: create, types, shapes, formats, configure, workspace,
-// serialise, recreate, clone, attach and enqueue. It is built on the emulator and on the real
+// serialise, recreate, clone, attach and enqueue. It is built on the simulator and on the real
 // runtime.
 #include <dlfcn.h>
 
@@ -15,7 +15,7 @@ namespace {
 
 using namespace nvinfer1;
 
-// Filled in by tests/support/worker.py. An output has what the plugin is expected to give.
+// Filled in by tests/support/plugin_host.py. An output has what the plugin is expected to give.
 struct Tensor {
   int64_t type, rank, dims[Dims::MAX_DIMS], largest[Dims::MAX_DIMS], bytes;
   void* host;
@@ -148,15 +148,16 @@ class Serialised {
   std::vector<PluginField> fields_;
 };
 
-void enqueue(IPluginV3OneRuntime& runtime, const std::vector<Tensor>& tensors, int inputs,
-             size_t workspace) {
+void enqueue(IPluginV3OneRuntime& runtime, const std::vector<Tensor>& tensors,
+             const std::vector<DynamicPluginTensorDesc>& built, int inputs, size_t workspace) {
   cudaStream_t stream;
   expect(cudaStreamCreate(&stream) == cudaSuccess, "cudaStreamCreate");
   std::vector<std::unique_ptr<void, cudaError_t (*)(void*)>> memory;
   const auto poisoned = [&](size_t bytes) {
     void* data = nullptr;
+    if (bytes == 0) return data;  // as TensorRT may give for an empty tensor
     expect(cudaMalloc(&data, bytes) == cudaSuccess, "cudaMalloc");
-    if (bytes) cudaMemsetAsync(data, 0xff, bytes, stream);
+    cudaMemsetAsync(data, 0xff, bytes, stream);
     return memory.emplace_back(data, cudaFree).get();
   };
   std::vector<PluginTensorDesc> descs;
@@ -170,6 +171,10 @@ void enqueue(IPluginV3OneRuntime& runtime, const std::vector<Tensor>& tensors, i
 
   const int outputs = static_cast<int>(tensors.size()) - inputs;
   expect(runtime.setTactic(0) == 0, "setTactic");
+  std::vector<PluginTensorDesc> unresolved = descs;  // as after a layer with data-dependent sizes
+  for (size_t i = 0; i < tensors.size(); ++i) unresolved[i].dims = built[i].desc.dims;
+  expect(runtime.onShapeChange(unresolved.data(), inputs, &unresolved[inputs], outputs) == 0,
+         "onShapeChange with unknown dimensions");
   expect(runtime.onShapeChange(descs.data(), inputs, &descs[inputs], outputs) == 0,
          "onShapeChange");
   expect(runtime.enqueue(descs.data(), &descs[inputs], data.data(), &data[inputs],
@@ -211,7 +216,7 @@ void drive(IPluginCreatorV3One& creator, const PluginFieldCollection& fields,
                    "recreate");
   }
   plugin = owned(runtime().attachToContext(nullptr), "attachToContext");
-  enqueue(runtime(), tensors, inputs, workspace);
+  enqueue(runtime(), tensors, descs, inputs, workspace);
 }
 
 }  // namespace

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("tritonclient", reason="tritonclient is not installed")
+
 from benchmarks.serving.servers import OPGRAFT, opgraft_serve
 
 from . import models

@@ -1,13 +1,10 @@
-"""The real command, on the stand-ins for the CUDA driver and TensorRT."""
+"""The real command, on the stand-in for TensorRT."""
 
 import sys
 
 from opgraft._cli import main
-from opgraft.runtime import _cuda
 
-from ..support import fake_gpu
+from ..support import fake_tensorrt
 
-driver = fake_gpu.Driver()
-_cuda._driver = lambda: driver
-sys.modules["tensorrt"] = fake_gpu.tensorrt()
+sys.modules["tensorrt"] = fake_tensorrt.tensorrt()
 main()

@@ -11,16 +11,17 @@ from ..support import backends
 from . import models
 from .support import INVALID, assert_same, floats, infer, refused
 
+pytestmark = pytest.mark.gpu
 PROFILE = {"x": [(1, 1), (2, 4), (3, 8)]}
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["stand-in", "real"])
 def engine_server(request, start, tmp_path, workers):
     if request.param == "real":
-        backends.need_gpu()
+        backends.need_engines("tensorrt_rtx")
         backend, module = "auto", "opgraft"
     else:
-        request.getfixturevalue("driver")
+        request.getfixturevalue("tensorrt_stand_in")
         backend, module = "tensorrt", "tests.serve.faked"
     path = tmp_path / "double.engine"
     opgraft.build_engine(models.write(tmp_path, "double"), path, shapes=PROFILE, backend=backend)

@@ -104,16 +104,16 @@ def test_a_bad_request_spares_its_batch_in_triton(triton, pool):
 
 @needs_triton
 def test_triton_accepts_the_configs_of_backends_that_it_lacks(
-    driver, exported, external, files, tmp_path
+    tensorrt_stand_in, exported, external, files, tmp_path
 ):
     """It checks a config before it looks for the backend, so that error means a valid one."""
     engine, repository = tmp_path / "video.engine", tmp_path / "repository"
     opgraft.build_engine(exported[1], engine, shapes=PROFILE, backend="tensorrt")
     sources = [
         Source("video", external, threads=2),
-        Source("pair", files["pair"], Batching(8)),
+        Source("pair", files["pair"], Batching(8), device="cpu"),
         Source("scalar", files["scalar"], device="cpu"),
-        *(Source(name, files[name], Batching(2)) for name in models.TYPES),
+        *(Source(name, files[name], Batching(2), device="cpu") for name in models.TYPES),
         Source("sized", engine_of(tmp_path, *graphs.WITH_RANGES["top_k"])),
         Source("engine", engine),
     ]
@@ -269,7 +269,7 @@ def engine_of(folder, graph, shapes=None):
     return opgraft.build_engine(source, folder / "m.engine", shapes=shapes, backend="tensorrt").path
 
 
-def test_the_tensorrt_backend_is_refused_a_scalar(driver, tmp_path):
+def test_the_tensorrt_backend_is_refused_a_scalar(tensorrt_stand_in, tmp_path):
     engine = engine_of(
         tmp_path, "(float[3] x) => (float count) { count = ReduceSum<keepdims = 0>(x) }"
     )
@@ -282,7 +282,9 @@ def test_the_tensorrt_backend_is_refused_a_scalar(driver, tmp_path):
 @pytest.mark.parametrize(
     ("name", "inputs"), [("top_k", {"x": False, "k": True}), ("echo", {"__x": False})]
 )
-def test_the_tensorrt_backend_gets_the_engines_own_inputs(driver, tmp_path, name, inputs):
+def test_the_tensorrt_backend_gets_the_engines_own_inputs(
+    tensorrt_stand_in, tmp_path, name, inputs
+):
     engine = engine_of(tmp_path, *graphs.WITH_RANGES[name])
     config = config_of(write_model(Source("m", engine), tmp_path / "r").path)
     assert {entry.name: entry.is_shape_tensor for entry in config.input} == inputs

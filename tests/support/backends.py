@@ -16,33 +16,40 @@ import opgraft
 from opgraft import ops  # noqa: F401  (registers torch.ops.opgraft)
 from opgraft._libraries import core_library
 from opgraft.graph._single_node import single_node_model
-from opgraft.runtime import _cuda
 from opgraft.runtime._inline import drop_bodies, inline
 from opgraft.runtime._onnx_runner import OnnxRunner, why_no_cuda_provider
 
-from . import native
-from .case import to_numpy, to_torch
+from .. import simulator
+from . import gpu, native, plugin_host
+from .case import TOLERANCES, to_numpy, to_torch
 
 
 @functools.cache
 def worker(kind):
-    """ "emulator", or an instruction set of the real library."""
-    if kind == "emulator":
-        made = native.Worker(native.emulated(), native.sanitized())
+    """An instruction set of the real library, or "sanitized" for the build with sanitizers."""
+    if kind == "sanitized":
+        made = native.Worker(native.built("sanitized"), native.sanitized())
     else:
         made = native.Worker(core_library(), {"OPGRAFT_CPU": kind})
     atexit.register(made.close)
     return made
 
 
-def need_gpu():
-    if reason := _cuda.why_no_gpu():
+def need_torch_gpu():
+    gpu.need_gpu()
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+
+
+def need_cuda_provider():
+    gpu.need_gpu()
+    if reason := why_no_cuda_provider():
         pytest.skip(reason)
 
 
-def need_torch_gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("torch sees no GPU")
+def need_engines(backend):
+    gpu.need_real_gpu("an engine")
+    need_package(backend)
 
 
 def need_package(name):
@@ -70,24 +77,43 @@ def pytorch(case, inputs, device="cpu"):
 
 
 def cpu(case, inputs, kind):
-    outputs, counts = worker(kind)(
-        "launch", case.op.name, arrays_of(inputs), case.attr_values, False
-    )
-    if kind != "emulator" and counts["cpu"] != kind:
+    outputs, used = worker(kind)("launch", case.op.name, arrays_of(inputs), case.attr_values)
+    if kind not in ("sanitized", used):
         pytest.skip(f"this processor has no {kind}")
     return list(map(to_torch, outputs))
 
 
-def _emulated_results(inputs, outputs, counts):
-    if all(tensor is None or tensor.numel() for tensor in inputs):
-        assert (counts["launches"] > 0) == any(output.size for output in outputs)
-    assert counts["default_stream_calls"] == 0
-    return list(map(to_torch, outputs))
+def proving_the_launch(run):
+    """On the simulator, checks that our kernels ran, and on the stream that they were given."""
+
+    def checked(case, inputs, *, simulate=None, **options):
+        if simulate:
+            gpu.need_simulator()
+        if not simulator.ACTIVE:
+            return run(case, inputs, **options)
+        with simulator.watching(**simulate or {}) as record:
+            outputs = run(case, inputs, **options)
+        if all(tensor is None or tensor.numel() for tensor in inputs):
+            assert bool(record.launches) == any(output.numel() for output in outputs)
+        assert not any(launch.on_default_stream for launch in record.launches)
+        assert not record.calls["empty fill"]
+        return outputs
+
+    return checked
 
 
-def emulator(case, inputs, **settings):
-    arguments = (case.op.name, arrays_of(inputs), case.attr_values, True)
-    return _emulated_results(inputs, *worker("emulator")("launch", *arguments, **settings))
+@proving_the_launch
+def direct(case, inputs, **options):
+    """Through the C interface, with an allocation of the exact size for each tensor."""
+    outputs = gpu.launch(case.op, arrays_of(inputs), case.attr_values, **options)
+    return [to_torch(output.numpy()) for output in outputs]
+
+
+@proving_the_launch
+def pytorch_cuda(case, inputs):
+    need_torch_gpu()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return [output.cpu() for output in pytorch(case, inputs, "cuda")]
 
 
 def plugin_fields(case):
@@ -97,15 +123,7 @@ def plugin_fields(case):
     }
 
 
-def plugin(case, inputs, driver="driver", dynamic=True, fields=None):
-    if driver == "driver_cuda":
-        need_gpu()
-    path = native.built(
-        driver,
-        native.NO_HEADERS
-        if driver != "driver_10"
-        else "no tensorrt-10/ headers on the include path",
-    )
+def _plugin_call(case, inputs, dynamic=True, fields=None):
     arrays = arrays_of(inputs)
     largest = [
         [extent + 3 * (dynamic and axis in axes) for axis, extent in enumerate(array.shape)]
@@ -115,20 +133,31 @@ def plugin(case, inputs, driver="driver", dynamic=True, fields=None):
     outputs = [np.empty(0, name) for name in case.op.signatures[0][len(arrays) :]]
     if not case.message:
         outputs = [to_numpy(output) for output in pytorch(case, inputs)]
-    arguments = (
+    return (
         case.op.onnx_type,
         plugin_fields(case) if fields is None else fields,
         arrays,
         largest,
         [np.zeros_like(o) for o in outputs],
     )
-    if driver == "driver_cuda":
-        return list(
-            map(to_torch, worker("baseline")("drive", path, plugin_library(), *arguments)[0])
-        )
-    return _emulated_results(
-        inputs, *worker("emulator")("drive", path, native.emulated(), *arguments)
-    )
+
+
+def plugin(case, inputs, driver="driver", **options):
+    """In a worker, under the host's sanitizers and always on the simulator."""
+    path = native.built(driver, native.NO_HEADERS if driver == "driver" else native.NO_HEADERS_10)
+    call = _plugin_call(case, inputs, **options)
+    return list(map(to_torch, worker("sanitized")("drive", path, native.built("sanitized"), *call)))
+
+
+@proving_the_launch
+def plugin_cuda(case, inputs):
+    gpu.need_gpu()
+    if simulator.ACTIVE:
+        path = native.built("driver_simulated", file="simulator/libdriver_simulated.so")
+    else:
+        path = native.built("driver_cuda")
+    outputs = plugin_host.drive(path, plugin_library(), *_plugin_call(case, inputs))
+    return list(map(to_torch, outputs))
 
 
 def model_of(case, inputs, dynamic=True):
@@ -144,28 +173,29 @@ def feeds_of(case, inputs):
 
 
 def onnxruntime(case, inputs, how="kernel", device="cpu"):
-    if device == "cuda" and (reason := why_no_cuda_provider()):
-        pytest.skip(reason)
+    if device == "cuda":
+        need_cuda_provider()
     model = model_of(case, inputs, dynamic=how != "inlined")
     if how == "kernel":
         drop_bodies(model, {case.op.onnx_type})  # so that nothing but the kernel can run
     elif how == "inlined":
         inline(model, {case.op.name})
-    gpu = _cuda.Gpu(0, primary=True) if device == "cuda" else None
-    runner = OnnxRunner(model, gpu, "all" if how == "kernel" else "none", tf32=False)
+    kernels = "all" if how == "kernel" else "none"
+    runner = OnnxRunner(model, gpu.first() if device == "cuda" else None, kernels, tf32=False)
     assert all(node.runs_as == how for node in runner.nodes)
     return list(map(to_torch, runner.run(feeds_of(case, inputs)).values()))
 
 
 def engine(case, inputs, backend):
-    need_gpu()
-    need_package(backend)
+    need_engines(backend)
     plugins = backend == "tensorrt"
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(folder, "case.onnx"), Path(folder, "case.engine")
         source.write_bytes(model_of(case, inputs, dynamic=False).SerializeToString())
         kernels = "all" if plugins and plugin_library() else "none"
-        report = opgraft.build_engine(source, built, backend=backend, kernels=kernels, tf32=False)
+        report = opgraft.build_engine(
+            source, built, backend=backend, kernels=kernels, tf32=False, verify=False
+        )
         assert [node.runs_as for node in report.nodes] == ["plugin" if plugins else "body"]
         return list(map(to_torch, opgraft.load(built).run(feeds_of(case, inputs)).values()))
 
@@ -179,8 +209,12 @@ class Backend:
     gpu: bool = False
     dtypes: tuple = ("float32", "float16", "bfloat16")
     every_signature: bool = False  # or one for each dtype, in turn from case to case
+    ops: tuple = ()  # where it is for some operators only
+    tolerance: float | None = None  # where it is not the dtype's
 
     def signatures(self, case):
+        if self.ops and case.op.name not in self.ops:
+            return
         if (self.graph and not case.op.onnx_type) or (self.body and case.kernels_only):
             return
         turn = (case.operator.cases + case.operator.bad_cases).index(case)
@@ -197,15 +231,28 @@ def _with(function, **settings):
 
 ON_CPU = ("float32", "float16", "bfloat16", "float64")
 STOCK_CPU = ("float32", "float16")  # ONNX Runtime's own CPU operators mostly lack bfloat16
+CONVOLUTIONS = ("masked_conv2d", "deform_conv2d")
+# Between them these reach every kernel, and compute-sanitizer runs them.
+DIRECT = [
+    Backend("direct", _with(direct, misalign=False), gpu=True, every_signature=True),
+    Backend("direct_unaligned", _with(direct, misalign=True), gpu=True),
+    Backend(
+        "direct_tf32",
+        _with(direct, tf32=True),
+        gpu=True,
+        dtypes=("float32",),
+        ops=CONVOLUTIONS,
+        tolerance=TOLERANCES["tf32"],
+    ),
+]
 BACKENDS = [
     Backend("pytorch", pytorch, dtypes=ON_CPU, every_signature=True),
     Backend("avx512", _with(cpu, kind="avx512"), dtypes=ON_CPU),
     Backend("avx2", _with(cpu, kind="avx2"), dtypes=ON_CPU),
-    Backend("baseline_asan", _with(cpu, kind="emulator"), dtypes=ON_CPU),
-    Backend("emulator", emulator, every_signature=True),
-    Backend("emulator_backward_turing", _with(emulator, order="backward", ampere=False)),
-    Backend("emulator_shuffled_unaligned", _with(emulator, order="shuffled", misalign=True)),
-    Backend("plugin", plugin, graph=True),
+    Backend("baseline_asan", _with(cpu, kind="sanitized"), dtypes=ON_CPU),
+    *DIRECT,
+    Backend("sm_75", _with(direct, simulate={"architecture": 75, "backwards": True}), gpu=True),
+    Backend("plugin_asan", plugin, graph=True),
     Backend("ort", onnxruntime, graph=True, every_signature=True),
     Backend("ort_body", _with(onnxruntime, how="body"), graph=True, body=True, dtypes=STOCK_CPU),
     Backend(
@@ -215,9 +262,11 @@ BACKENDS = [
         body=True,
         dtypes=STOCK_CPU[:1],
     ),
-    Backend("pytorch_cuda", _with(pytorch, device="cuda"), gpu=True, every_signature=True),
-    Backend("plugin_cuda", _with(plugin, driver="driver_cuda"), graph=True, gpu=True),
-    Backend("ort_cuda", _with(onnxruntime, device="cuda"), graph=True, gpu=True),
+    Backend("pytorch_cuda", pytorch_cuda, gpu=True, every_signature=True),
+    Backend("plugin_cuda", plugin_cuda, graph=True, gpu=True),
+    Backend(
+        "ort_cuda", proving_the_launch(_with(onnxruntime, device="cuda")), graph=True, gpu=True
+    ),
     Backend("tensorrt", _with(engine, backend="tensorrt"), graph=True, gpu=True),
     Backend("tensorrt_rtx", _with(engine, backend="tensorrt_rtx"), graph=True, body=True, gpu=True),
 ]

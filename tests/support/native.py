@@ -1,8 +1,9 @@
-"""Builds tests/CMakeLists.txt, and talks to worker processes that load what it built."""
+"""Builds the targets of tests/CMakeLists.txt, and talks to worker processes that load them."""
 
 import functools
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -13,10 +14,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from .. import simulator
+
 ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build" / "tests"
+BUILD = ROOT / os.environ.get("OPGRAFT_BUILD", "build/dev")  # CMake's, for the build under test
 CUDA_TOOLS = Path(sysconfig.get_path("platlib"), "nvidia", "cu13", "bin")
 NO_HEADERS = "TensorRT's headers were not found; set TENSORRT_ROOT"
+NO_HEADERS_10 = "no tensorrt-10/ headers on the include path"
 
 
 def tool(name):
@@ -29,30 +33,47 @@ def tool(name):
     )
 
 
+def _cmake(*arguments):
+    with FileLock(BUILD / "tests.lock"):  # pytest's workers share the folder
+        done = subprocess.run(
+            [tool("cmake"), "--build", BUILD, "--parallel", str(os.cpu_count()), *arguments],
+            capture_output=True,
+            text=True,
+        )
+    if done.returncode:
+        log = done.stdout[-4000:] + done.stderr[-4000:]
+        raise AssertionError(f"the native tests do not build; has `make setup` run?\n{log}")
+    return done.stdout
+
+
 @functools.cache
-def _build():
-    cmake = tool("cmake")
-    for command in (
-        [cmake, "-S", ROOT / "tests", "-B", BUILD, f"-DPython_EXECUTABLE={sys.executable}"],
-        [cmake, "--build", BUILD, "--parallel", str(os.cpu_count())],
-    ):
-        with FileLock(BUILD.with_suffix(".lock")):  # pytest's workers share the folder
-            done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            return done.stdout[-4000:] + done.stderr[-4000:]
-    return ""
+def _targets():
+    return set(re.findall(r"[\w/]+", _cmake("--target", "help")))
 
 
-def built(name, why_missing):
-    if failure := _build():
-        pytest.fail(f"the native tests do not build:\n{failure}", pytrace=False)
-    if not (path := BUILD / f"lib{name}.so").exists():
+@functools.cache
+def build(target):
+    _cmake("--target", target)
+
+
+def built(target, why_missing=NO_HEADERS, file=None):
+    """The path of a target's file. CMake leaves out a target whose headers it did not find."""
+    if target not in _targets():
         pytest.skip(why_missing)
-    return str(path)
+    build(target)
+    return str(BUILD / "tests" / (file or f"lib{target}.so"))
 
 
-def emulated():
-    return built("emulated", "the emulator needs an x86-64 processor")
+def simulated_environment():
+    """In which Python processes, and no others, see the simulator in place of CUDA."""
+    build("simulator")
+    # The two builds of ONNX Runtime cannot be installed together, so the GPU's is kept apart.
+    folders = [ROOT / "tests" / "simulator" / "site", Path(sys.prefix, "onnxruntime-gpu")]
+    paths = [*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        simulator.VARIABLE: str(BUILD / "tests" / "simulator"),
+        "PYTHONPATH": os.pathsep.join(paths),
+    }
 
 
 def sanitized():
@@ -76,15 +97,16 @@ class Worker:
     """Calls functions of worker.py in another process, which is started again after a crash."""
 
     def __init__(self, library, environment):
-        self._command = [sys.executable, Path(__file__).with_name("worker.py"), library]
+        self._command = [sys.executable, "-m", "tests.support.worker", library]
         self._environment = os.environ | environment
         self._process = None
 
-    def __call__(self, function, *args, **kwargs):
+    def __call__(self, function, *args):
         if self._process is None:
             self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
             self._process = subprocess.Popen(
                 self._command,
+                cwd=ROOT,
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -92,7 +114,7 @@ class Worker:
             )
         self._log.truncate(0)
         try:
-            pickle.dump((function, args, kwargs), self._process.stdin)
+            pickle.dump((function, args), self._process.stdin)
             self._process.stdin.flush()
             result = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):

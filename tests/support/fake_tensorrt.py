@@ -1,8 +1,7 @@
-"""Stand-ins for the CUDA driver and for full TensorRT, so that the code around them can be tested.
+"""A stand-in for full TensorRT, so that the code around it can be tested on any CUDA driver.
 
-Device memory is host memory, and an engine is its ONNX model, run by ONNX Runtime. Each driver
-call also goes through the real cuda-bindings function, which checks its arguments. They prove
-nothing about TensorRT itself: the `gpu` tests do that.
+An engine is its ONNX model, run by ONNX Runtime on the CPU. It reads its inputs in the order of its
+stream, and its outputs land only when that stream runs. This proves nothing about TensorRT itself.
 """
 
 import contextlib
@@ -14,7 +13,7 @@ import types
 import numpy as np
 import onnx
 import tensorrt_rtx as real
-from cuda.bindings import driver as bindings
+from cuda.bindings import driver
 
 from opgraft.runtime._model import interface, our_nodes
 from opgraft.runtime._onnx_runner import OnnxRunner
@@ -49,67 +48,8 @@ def lacks_a_standard_plugin(model):
     )
 
 
-def view(address, shape, dtype):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
-
-
-class Driver:
-    def __init__(self):
-        self.calls, self.memory, self._streams = [], {}, iter(range(100, 999))
-
-    def allocate(self, size):
-        block = np.full(size + 256, 0xFF, np.uint8)
-        address = -(-block.ctypes.data // 256) * 256
-        self.memory[address] = block
-        return address
-
-    def _results(self, name, args):
-        if name == "cuMemAlloc":
-            return [bindings.CUdeviceptr(self.allocate(args[0]))]
-        if name == "cuMemFree":
-            self.memory.pop(args[0], None)
-        if name.startswith("cuMemcpy"):
-            ctypes.memmove(*args[:3])
-        return {
-            "cuCtxGetCurrent": lambda: [bindings.CUcontext(0)],
-            "cuDeviceGetCount": lambda: [1],
-            "cuDriverGetVersion": lambda: [13000],
-            "cuDeviceGetAttribute": lambda: [8 if args[0].name.endswith("MAJOR") else 6],
-            "cuDeviceGet": lambda: [bindings.CUdevice(0)],
-            "cuDevicePrimaryCtxRetain": lambda: [bindings.CUcontext(1)],
-            "cuPointerGetAttribute": lambda: [0],
-            "cuEventCreate": lambda: [bindings.CUevent(1)],
-            "cuStreamCreate": lambda: [bindings.CUstream(next(self._streams))],
-        }.get(name, list)()
-
-    def __getattr__(self, name):
-        function = getattr(bindings, name)
-        if not name.startswith("cu"):
-            return function
-
-        def call(*args):
-            with contextlib.suppress(RuntimeError):  # there is no driver behind it
-                function(*args)
-            self.calls.append((name, *args))
-            return bindings.CUresult.CUDA_SUCCESS, *self._results(name, args)
-
-        return call
-
-
-class ForeignArray:
-    """Another library's device array."""
-
-    def __init__(self, driver, array, offset=0, **described):
-        self.address = driver.allocate(array.nbytes + offset) + offset
-        self.host = view(self.address, array.shape, array.dtype)
-        self.host[...] = array
-        self.__cuda_array_interface__ = {
-            "shape": array.shape,
-            "typestr": array.dtype.str,
-            "data": (self.address, False),
-            "version": 3,
-        } | described
+def call(function, *args):
+    assert function(*args) == (driver.CUresult.CUDA_SUCCESS,), function.__name__
 
 
 class IExecutionContext:
@@ -121,7 +61,13 @@ class IExecutionContext:
         self._kept_alive = []  # the bindings never let go of an allocator
 
     def _read(self, name, shape, dtype):
-        return view(self._addresses[name], shape, dtype)
+        array = np.empty(shape, dtype)
+        host, source = array.ctypes.data, self._addresses[name]
+        if name in self._engine._sizes:
+            ctypes.memmove(host, source, array.nbytes)
+        elif array.size:
+            call(driver.cuMemcpyDtoHAsync, host, source, array.nbytes, self._stream)
+        return array
 
     def _evaluate(self, read):
         feeds = {
@@ -173,7 +119,9 @@ class IExecutionContext:
                 if not self._addresses[name]:
                     return False
                 allocator.notify_shape(name, self._notified_shape(result))
-            view(self._addresses[name], result.shape, result.dtype)[...] = result
+            if result.size:
+                target, host = self._addresses[name], result.ctypes.data
+                call(driver.cuMemcpyHtoDAsync, target, host, result.nbytes, stream)
         return True
 
 
