@@ -7,12 +7,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from opgraft._files import write_atomically
 from opgraft._native import library
 
 from . import cpu, gpu, models, report, scaling
@@ -63,20 +65,39 @@ def main() -> None:
     title = f"CPU kernels: {library().cpu}, {cpu.THREADS} threads. "
     title += f"GPU: {device or 'none, so not measured'}."
     print(f"\n{title}\n{report.HEADER}")
-    rows = []
+    rows: list[dict[str, Any]] = []
     skipped = [name for name in chosen if name.startswith("gpu") and not device]
+    failed: dict[str, str] = {}
+    results = {"cpu": library().cpu, "gpu": device, "rows": rows}
+    results |= {"not_measured": skipped, "failed": failed}
+
+    def save() -> None:
+        """After every row, so that a run that is cut short keeps what it measured."""
+        write_atomically(options.out / "rows.json", json.dumps(results, indent=1).encode())
+
     for name in (name for name in chosen if name not in skipped):
         torch.manual_seed(0)
-        for row in GROUPS[name]():
-            rows.append(row.as_json(name))
-            print(report.table(rows[-1]), flush=True)
-    results = {"cpu": library().cpu, "gpu": device, "rows": rows, "not_measured": skipped}
+        try:
+            for row in GROUPS[name]():
+                rows.append(row.as_json(name))
+                print(report.table(rows[-1]), flush=True)
+                save()
+        except ModuleNotFoundError as error:
+            skipped.append(name)
+            print(f"{name} is skipped, as {error.name} is not installed", flush=True)
+        except Exception:
+            failed[name] = traceback.format_exc()
+            print(f"{name} FAILED\n{failed[name]}", flush=True)
+        save()
     results["rows_with_avx2"] = _with_avx2(chosen)
-    (options.out / "rows.json").write_text(json.dumps(results, indent=1))
+    save()
     report.chart(rows, title, options.out / "chart.svg")
     verdicts = [target["met"] for row in rows for target in row["targets"]]
     print(f"With {library().cpu}, {sum(verdicts)} of {len(verdicts)} targets are met.")
     print(f"Wrote rows.json and chart.svg in {options.out}")
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}")
 
 
-main()
+if __name__ == "__main__":
+    main()

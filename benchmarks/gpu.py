@@ -25,6 +25,9 @@ CLIPS = [(8, 8, 64, 3136), (32, 8, 256, 196), (32, 8, 512, 49), (32, 16, 64, 313
 MAPS = [(64, 256, 56, 56), (64, 1024, 14, 14), (256, 2048, 7, 7), (2, 64, 400, 672)]
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 CONVOLUTIONS = [(256, 3, 200, 336), (80, 3, 100, 168), (80, 1, 100, 168)]
+PYRAMID, QUERIES = (100, 168), (300, 22_323)
+DEFORMED = [(1, 256, 100, 168), (8, 256, 50, 84)]
+BOXES, ROTATED_BOXES = (1000, 5000, 30_000), (20_000, 200)
 MMCV = "mmcv's kernel"
 
 
@@ -42,9 +45,11 @@ def _in_layout(work: Workload, layout: str) -> Workload:
     return replace(work, name=f"{work.name} {layout}", inputs=inputs, weights=weights)
 
 
-def _compiled(work: Workload) -> Run:
+def _compiled(work: Workload) -> dict[str, Run]:
+    """Autotuning takes many seconds, so only a group's first shape has this peer."""
     torch.compiler.reset()
-    return partial(torch.compile(work.peer, mode="max-autotune-no-cudagraphs"), *work.arguments)
+    compiled = torch.compile(work.peer, mode="max-autotune-no-cudagraphs")
+    return {"torch.compile": partial(compiled, *work.arguments)}
 
 
 def _row(work: Workload, peers: dict[str, Run], targets: list[Target], graphs: bool = True) -> Row:
@@ -68,7 +73,9 @@ def _row(work: Workload, peers: dict[str, Run], targets: list[Target], graphs: b
 
 
 def _memory_bound(work: Workload, at_most: float, others: dict[str, Run]) -> Row:
-    peers = {COPY: copy_of(work.inputs[0]), "torch.compile": _compiled(work)} | others
+    peers = {COPY: copy_of(work.inputs[0])} | others
+    if work.inputs[0].shape in (CLIPS[0], MAPS[0]):
+        peers |= _compiled(work)
     return _row(work, peers, [Target(COPY, at_most), Target("torch.compile", at_least=1)])
 
 
@@ -161,14 +168,15 @@ def masked_conv() -> Iterator[Row]:
 
 
 def attention() -> Iterator[Row]:
-    for queries, dtype in itertools.product((300, 22_323), TOLERANCES):
-        work = workloads.attention(2, 32, 100, 168, queries).on_gpu(dtype)
+    for queries, dtype in itertools.product(QUERIES, TOLERANCES):
+        work = workloads.attention(2, 32, *PYRAMID, queries).on_gpu(dtype)
         given = (work.inputs[0], *work.weights, *work.inputs[1:], 64)
         peers = {
             "grid_sample": partial(work.peer, *work.arguments),
-            "torch.compile": _compiled(work),
             COPY: copy_of(work.inputs[0]),
         }
+        if queries == QUERIES[0]:
+            peers |= _compiled(work)
         peers |= _mmcv(
             lambda m, given=given: partial(
                 m.multi_scale_deform_attn.MultiScaleDeformableAttnFunction.apply, *given
@@ -178,7 +186,8 @@ def attention() -> Iterator[Row]:
 
 
 def deform_conv() -> Iterator[Row]:
-    for shape, dtype in itertools.product([(1, 256, 100, 168), (8, 256, 50, 84)], TOLERANCES):
+    """torchvision 0.26 launches on the default stream, where a graph would not capture it."""
+    for shape, dtype in itertools.product(DEFORMED, TOLERANCES):
         work = workloads.deform_conv(*shape).on_gpu(dtype)
         peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
         for layout in LAYOUTS:
@@ -188,19 +197,19 @@ def deform_conv() -> Iterator[Row]:
             lambda m, given=work.arguments: partial(m.modulated_deform_conv2d, *given, 1, 1)
         )
         targets = [Target("torchvision", at_least=3), Target(DENSE, 3)]
-        yield _row(work, peers, targets if dtype == torch.float16 else [])
+        yield _row(work, peers, targets if dtype == torch.float16 else [], graphs=False)
 
 
 def nms() -> Iterator[Row]:
     """Both sides wait for the number of kept boxes, so neither can be captured."""
-    for count, dtype in itertools.product((1000, 5000, 30_000), TOLERANCES):
+    for count, dtype in itertools.product(BOXES, TOLERANCES):
         work = workloads.nms(count).on_gpu(dtype)
         peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
         yield _row(work, peers, [Target("torchvision", at_least=2)], graphs=False)
 
 
 def rotated_iou() -> Iterator[Row]:
-    work = workloads.rotated_iou(20_000, 200).on_gpu(torch.float32)
+    work = workloads.rotated_iou(*ROTATED_BOXES).on_gpu(torch.float32)
     peers = {"Shapely": partial(work.peer, *work.arguments)}
     peers |= _mmcv(lambda m: partial(m.box_iou_rotated, *work.inputs))
     yield _row(work, peers, [], graphs=False)

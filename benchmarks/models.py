@@ -68,7 +68,11 @@ def _model(name: str) -> Iterator[Row]:
             "x": [x.shape, x.shape, (4 if results["ours"]["shapes"] > 1 else 1, *x.shape[1:])]
         }
         engine = opgraft.build_engine(
-            folder / "ours.onnx", folder / "m.engine", shapes=shapes, backend="tensorrt_rtx"
+            folder / "ours.onnx",
+            folder / "m.engine",
+            shapes=shapes,
+            backend="tensorrt_rtx",
+            verify=False,
         )
         rivals = {
             key: functools.partial(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import shapely
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,6 +58,7 @@ def ms_deform_attn(
 
 def box_iou_rotated(first: Tensor, second: Tensor) -> Tensor:
     """Shapely clips only the pairs that its spatial index finds."""
+    import shapely
 
     def polygons(boxes: Tensor) -> Any:
         x, y, w, h, angle = boxes.cpu().double().T[:, :, None]

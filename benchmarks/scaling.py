@@ -59,7 +59,7 @@ def _rows(name: str, device: str) -> Iterator[Row]:
         usual, large, odd = (work.on_gpu(torch.float16) for work in (usual, large, odd))
     tolerance = gpu.TOLERANCES[torch.float16] if device == "gpu" else 1e-5
     for work in (large, _unaligned(odd)):
-        require_close("its peer", work.ours(*work.arguments), work.peer(*work.arguments), tolerance)
+        require_close("ours", work.ours(*work.arguments), work.peer(*work.arguments), tolerance)
         runs = {"ours": work, USUAL: usual}
         if device == "gpu":
             rivals = {key: partial(each.ours, *each.arguments) for key, each in runs.items()}

@@ -1,6 +1,7 @@
 """Checks rivals against ours, then times them in turn, so that drift reaches them all alike."""
 
 import ctypes
+import math
 import re
 import statistics
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 Run = Callable[[], object]
 Rivals = Mapping[str, Run]
@@ -22,6 +23,7 @@ COPY, DENSE, NATIVE, BUDGET = LIMITS = (
     "the budget",
 )
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2 cache
+_REPLAY_TOLERANCE = 1e-3  # a peer may add in another order each time
 
 
 class Timing(NamedTuple):
@@ -40,7 +42,7 @@ def require_close(name: str, got: object, want: object, tolerance: float) -> Non
     for pair in zip(tree_leaves(got), tree_leaves(want), strict=True):
         ours, theirs = (torch.as_tensor(value).double() for value in pair)
         if ours.shape != theirs.shape or not (ours - theirs).norm() <= tolerance * theirs.norm():
-            raise AssertionError(f"our result differs from that of {name} by more than {tolerance}")
+            raise AssertionError(f"the result of {name} is off by more than {tolerance}")
 
 
 def resident_peak() -> int:
@@ -73,7 +75,7 @@ def _checked_peaks(
     for name in rivals.keys() - {"ours"}:
         theirs, peaks[name] = first_call(rivals[name])
         if name not in (*LIMITS, *unchecked):
-            require_close(name, ours, theirs, tolerance)
+            require_close(f"ours beside {name}", ours, theirs, tolerance)
     return peaks
 
 
@@ -98,10 +100,16 @@ def on_cpu(
     return {name: summarise(values, peaks[name]) for name, values in samples.items()}
 
 
-def _replay_of(run: Run) -> Run:
+def _replay_of(name: str, run: Run) -> Run:
+    """A kernel on another stream runs while it is captured, and is then missing from the graph."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        run()
+        captured = run()
+    for output in tree_leaves(captured):
+        output.fill_(math.nan if output.is_floating_point() else -1)
+    graph.replay()
+    replayed = tree_map(torch.clone, captured)
+    require_close(f"a replay of {name}", replayed, run(), _REPLAY_TOLERANCE)
     return graph.replay
 
 
@@ -115,7 +123,7 @@ def on_gpu(
     """With a cold cache. `graphs=False` is for a row with a rival that cannot be captured."""
     peaks = _checked_peaks(rivals, _on_device, tolerance, unchecked)
     torch.cuda.synchronize()
-    runs = {name: _replay_of(run) if graphs else run for name, run in rivals.items()}
+    runs = {name: _replay_of(name, run) if graphs else run for name, run in rivals.items()}
     # Reading evicts without leaving dirty lines for the next kernel to write back.
     evictor = torch.ones(_CACHE_BYTES // 4, device="cuda")
     samples: dict[str, list[float]] = {name: [] for name in rivals}
