@@ -49,7 +49,7 @@ def the_wheel_in(folder):
     (wheel,) = folder.glob("opgraft-*-py3-none-linux_*.whl")
     assert wheel.stat().st_size < 25e6
     with zipfile.ZipFile(wheel) as archive:
-        assert not [name for name in archive.namelist() if re.search("emulat|tests/", name)]
+        assert not [name for name in archive.namelist() if re.search("simulat|tests/", name)]
     return wheel
 
 
