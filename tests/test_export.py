@@ -14,6 +14,7 @@ from opgraft.graph import _save
 from opgraft.graph._bodies import tin_shift as tin_shift_body
 from opgraft.runtime._compare import difference
 
+from .support import backends
 from .support.case import assert_close
 from .support.models import DETECTION, DYNAMIC, Everything, clip
 
@@ -232,6 +233,7 @@ def test_external_weights_with_kernels_and_bodies_mixed(tmp_path, monkeypatch):
     runner = opgraft.load(path)
     assert {node.runs_as for node in runner.nodes} == {"kernel", "body"}
     assert_close(runner.run({"x": x})["output_0"], model(x)[0], 1e-3)
+    backends.need_package("tensorrt_rtx")
     assert opgraft.build_engine(path, tmp_path / "m.engine").size > 0
 
 
