@@ -30,7 +30,6 @@ PRIVATE = {
         "gives our norm torch's state and checkpoint loading; every public subclass is one that "
         "torch's converter would replace"
     ),
-    "node.target._opname": "an operator's name, which `overloadpacket.__name__` also gives",
     "aten._assert_tensor_metadata": IN_GRAPHS,
     "aten._batch_norm_no_update": IN_GRAPHS,
     "aten._native_batch_norm_legit": IN_GRAPHS,

@@ -143,7 +143,8 @@ def test_backward_keeps_no_normalised_copy(activation):
         torch.randn(8, 4, 9),
         torch.randn(8, 4, 9),
     )
-    saved = module(x, residual).grad_fn.saved_tensors
+    output = module(x, residual)
+    saved = output.grad_fn.saved_tensors
     kept = {t.data_ptr(): t.numel() for t in saved if t is not None}
     for given in (x, module.weight, module.bias, *[residual] * bool(activation)):
         del kept[given.data_ptr()]

@@ -22,7 +22,7 @@ from ._capture import sizes_of_one_stay_dynamic
 
 def _calls(program: ExportedProgram) -> list[tuple[Op, torch.fx.Node]]:
     return [
-        (library().ops[node.target._opname], node)
+        (library().ops[node.target.overloadpacket.__name__], node)
         for module in program.graph_module.modules()
         if isinstance(module, torch.fx.GraphModule)
         for node in module.graph.nodes

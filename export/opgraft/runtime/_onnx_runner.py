@@ -19,6 +19,7 @@ from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
 from ._inline import inline
 from ._model import interface, read_model
+from ._old_bodies import mend_old_bodies
 from ._placement import bodies, place
 from ._runner import Runner, check_destination
 
@@ -103,6 +104,7 @@ class OnnxRunner(Runner):
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
+        mended = mend_old_bodies(model, ort.__version__)
         as_bodies = bodies(self.nodes)
         content: str | bytes = str(source)
         if len(as_bodies) < len(self.nodes):
@@ -110,7 +112,7 @@ class OnnxRunner(Runner):
         # With the library loaded, a node runs as its body only if it has been replaced by it.
         if mixed := 0 < len(as_bodies) < len(self.nodes):
             inline(model, as_bodies)
-        if mixed or not isinstance(source, Path):
+        if mixed or mended or not isinstance(source, Path):
             content = model.SerializeToString()
         folder = source.parent if isinstance(source, Path) else folder
         if folder and isinstance(content, bytes):

@@ -57,10 +57,11 @@ __device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, 
   return c;
 }
 
-// To global memory, aligned to the size of `x`. Hopper adds four floats in one operation.
+// To global memory, aligned to the size of `x`. Hopper adds four floats in one operation, which
+// CUDA 12.0 cannot spell.
 template <int kCount>
 __device__ __forceinline__ void add_atomically(float* to, const float (&x)[kCount]) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   if constexpr (kCount == 4) {
     atomicAdd(reinterpret_cast<float4*>(to), make_float4(x[0], x[1], x[2], x[3]));
   } else

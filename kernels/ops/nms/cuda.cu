@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const int64_t to = start + rank_of(key, job.scratch.keys + start, job.s.boxes);
   job.scratch.order[to] = key >> 32 == kDropped ? -1 : index;
   job.scratch.suppressed[to] = false;
-  job.scratch.sorted[to] = {labels[start + index], read_box<Box>(coordinates, start + index, true)};
+  job.scratch.sorted[to] = {
+      read_box<Box>(coordinates, start + index, true), {}, labels[start + index]};
 }
 
 // A bit for each of up to 32 earlier entries that overlaps `own`.

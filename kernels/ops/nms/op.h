@@ -66,9 +66,9 @@ constexpr int kStripe = 2048, kStripeStep = 256, kWordBits = 32;
 // It moves in 16-byte vectors, so every byte of it is written.
 template <class Box>
 struct alignas(16) Entry {
-  int64_t label;
   Box box;
-  int32_t padding[(16 - (sizeof label + sizeof box) % 16) / 4] = {};
+  int32_t padding[(16 - (sizeof box + sizeof(int64_t)) % 16) / 4];
+  int64_t label;
 };
 
 template <class Box>
