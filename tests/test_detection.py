@@ -65,6 +65,8 @@ def test_nms_is_torchvisions(count, device):
 
 def test_nms_of_many_boxes_needs_little_memory(device):
     """Each of 150,000 boxes has a twin. A bit for every pair would take 11 GB."""
+    if device == "cuda":
+        gpu.need_real_gpu("300,000 boxes in good time")
     corners = torch.cartesian_prod(
         *[torch.arange(n, device=device) * 2.0 for n in (300, 500)]
     ).repeat(2, 1)

@@ -296,7 +296,8 @@ def test_cuda_graph_on_a_side_stream(case):
     backends.need_torch_gpu()
     signature = case.op.signatures[0]
     inputs = case.inputs(signature)
-    static = [torch.zeros_like(tensor, device="cuda") for tensor in inputs]
+    # Dense, as the simulator cannot capture the kernel of torch's that would copy a strided view.
+    static = [tensor.new_zeros(tensor.shape, device="cuda") for tensor in inputs]
     backends.pytorch(case, static, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

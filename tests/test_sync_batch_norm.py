@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgraft import nn
 
+from .support import gpu
 from .support.case import assert_close
 from .support.ranks import run_ranks
 
@@ -188,8 +189,10 @@ def everything(rank, size, device):
 )
 def ranks(request, tmp_path_factory):
     backend, size = request.param
-    if backend == "nccl" and torch.cuda.device_count() < size:
-        pytest.skip("needs two GPUs")
+    if backend == "nccl":
+        gpu.need_real_gpu("NCCL")
+        if torch.cuda.device_count() < size:
+            pytest.skip("needs two GPUs")
     results = run_ranks(everything, size, tmp_path_factory.mktemp("ranks"), backend)
     assert None not in results
     return results

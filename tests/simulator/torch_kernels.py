@@ -10,7 +10,7 @@ import warnings
 
 import torch
 import torchvision  # noqa: F401  (registers its operators)
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from . import library
 
@@ -107,6 +107,8 @@ def _run_on_host(op, *args, **kwargs):
         for formal in formals
     )
     host_args, host_kwargs = tree_map(twins.on_host, (args, kwargs))
+    if op.name() == "torchvision::nms":  # only its CUDA kernel takes float16, which it widens
+        host_args = tree_map_only(torch.Tensor, torch.Tensor.float, host_args)
     result = (op.overloadpacket if unwrapped else op)(*host_args, **host_kwargs)
     for formal in formals:
         # Batch norm's schemas do not admit that it writes its running statistics.

@@ -101,10 +101,16 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
                                      unsigned long long* id, cudaGraph_t* graph,
                                      const cudaGraphNode_t** dependencies,
-                                     const cudaGraphEdgeData**, size_t*) {
+                                     const cudaGraphEdgeData** edges, size_t* count) {
   return serve_runtime(__func__, [&](Machine& m) {
-    if (dependencies) lacks("the nodes of graphs");
+    if (edges) lacks("the edges of graphs");
     Graph* capture = m.stream(stream)->capture.get();
+    // A graph is one chain here, so the next node depends on the last. No call takes its handle.
+    thread_local cudaGraphNode_t last;
+    bool started = capture && !capture->work.empty();
+    if (started) last = reinterpret_cast<cudaGraphNode_t>(&capture->work.back());
+    if (dependencies) *dependencies = started ? &last : nullptr;
+    if (count) *count = started;
     *status = capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     if (id) *id = reinterpret_cast<uintptr_t>(capture);
     if (graph) *graph = reinterpret_cast<cudaGraph_t>(capture);
