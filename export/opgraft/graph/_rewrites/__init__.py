@@ -4,6 +4,8 @@ A rule is a module with `NAME` and `apply(graph)`. It matches by what the graph 
 one pass over it.
 """
 
+from collections.abc import Collection
+
 from torch.export import ExportedProgram
 
 from .._capture import sizes_of_one_stay_dynamic
@@ -30,11 +32,16 @@ def with_own_constants(program: ExportedProgram) -> ExportedProgram:
     )
 
 
-def rewrite(program: ExportedProgram) -> tuple[list[Finding], list[Finding]]:
-    """Edits a functional program in place. Gives the rewrites and the near misses."""
+def rewrite(
+    program: ExportedProgram, only: Collection[str] | None = None
+) -> tuple[list[Finding], list[Finding]]:
+    """Edits a functional program in place. Gives the rewrites and the near misses.
+
+    `only` names the rules to apply, by default all.
+    """
     graph = Graph(program)
     with sizes_of_one_stay_dynamic():
-        for rule in RULES:
+        for rule in (rule for rule in RULES if only is None or rule.NAME in only):
             graph.rule = rule.NAME
             rule.apply(graph)
             graph.prune()
