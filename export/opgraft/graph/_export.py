@@ -1,6 +1,5 @@
 """The steps of an export, in order."""
 
-import json
 import logging
 import warnings
 from collections import Counter
@@ -10,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import InputError, require_choice, require_module
 from .._files import PathLike, publish, staging
-from .._native import DOMAIN
-from ..runtime._model import EXAMPLE_SHAPES
 from ..runtime._onnx_runner import onnxruntime
 from ._report import Check, ExportReport
 
@@ -59,12 +56,9 @@ def to_onnx(
     """
     for package in ("torch", "onnxscript", "onnx_ir"):
         require_module(package, "export")
+    from ._blame import checked
     from ._capture import capture, in_eval_mode
-    from ._check import check_file
-    from ._lower import functional, lower
-    from ._rewrites import rewrite as apply_rules
-    from ._rewrites import with_own_constants
-    from ._save import save
+    from ._writer import Writer
 
     _check_names(input_names, output_names)
     require_choice("precision", precision, (None, "fp16", "bf16"))
@@ -77,34 +71,25 @@ def to_onnx(
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
         _log.info("Capturing the model")
         captured = capture(model, args, kwargs, dynamic_shapes)
-        _log.info("Rewriting the graph" if rewrite else "Preparing the graph")
-        program = with_own_constants(functional(captured.program))
-        rewrites, near_misses = apply_rules(program) if rewrite else ([], [])
-        _log.info("Converting to ONNX")
-        lowered = lower(program, opset, precision, input_names, output_names, dynamic_shapes)
-        shapes = [list(getattr(leaf, "shape", ())) for leaf in captured.fed(captured.leaves())]
-        lowered.metadata_props[EXAMPLE_SHAPES] = json.dumps(shapes)
-        _log.info("Writing the file")
-        staged = folder / target.name
-        weights = save(lowered, staged)
+        writer = Writer(captured, opset, precision, input_names, output_names, dynamic_shapes)
+        written = writer.write(folder / target.name, None if rewrite else ())
         checks: list[Check] = []
         notes = ["not checked against the model"]
         if verify:
-            checks, notes = check_file(staged, captured, tolerance)
-        if weights:
+            checks, notes = checked(writer, written, tolerance)
+        if weights := written.weights:
             publish(weights, weights := target.with_name(weights.name))
-        publish(staged, target)
+        publish(written.path, target)
 
-    graph = lowered.graph
     return ExportReport(
         target,
         weights,
-        lowered.opset_imports[""],
-        [value.name or "" for value in graph.inputs],
-        [value.name or "" for value in graph.outputs],
-        dict(Counter(node.op_type for node in graph.all_nodes() if node.domain == DOMAIN)),
+        written.opset,
+        written.inputs,
+        written.outputs,
+        written.nodes,
         checks,
         notes,
-        rewrites,
-        near_misses,
+        written.rewrites,
+        written.near_misses,
     )

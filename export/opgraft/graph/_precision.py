@@ -1,7 +1,8 @@
 """Makes a float32 graph compute in float16 or bfloat16, with the same inputs and outputs.
 
 Convolutions and matrix products run in the narrow type. Statistics, reductions and all that leads
-to a sampling coordinate stay in float32. Any other node is narrow if its inputs already are.
+to a sampling coordinate stay in float32, as does arithmetic that decodes results. Any other node is
+narrow if its inputs already are.
 
 In any bfloat16 graph, a node that ONNX Runtime's CUDA provider lacks in that type computes in
 float32, between casts.
@@ -36,11 +37,16 @@ _WIDE = {
 _COORDINATES = {
     **{"GridSample": [1], "AffineGrid": [0], "RoiAlign": [1], "DeformConv": [2], "Resize": [1, 2]},
     **{"NonMaxSuppression": [0], "Floor": [0], "Ceil": [0], "Round": [0], "Mod": [0, 1]},
+    **{"Sin": [0], "Cos": [0]},
     **{"OpgraftTemporalInterlace": [1], "OpgraftDeformConv2d": [1], "OpgraftMSDeformAttn": [3]},
     **{"OpgraftNms": [0, 1], "OpgraftNmsRotated": [0, 1], "OpgraftBoxIouRotated": [0, 1]},
 }
 # Features pass through these on their way to a position, and need no more bits for that.
 _SUMMARIES = {"ReduceMean", "GlobalAveragePool"}
+_SUMS = {"Add", "Sub", "Sum"}
+_ARITHMETIC = _SUMS | {"Mul", "Div", "Sigmoid", "Tanh", "Softplus"}
+# Beside a number this large, such as a place on a grid, 16 bits have too few left for a fraction.
+_LARGE_ADDEND = 16
 _READ_ANY_TYPE = {"Shape", "Size", "Cast"}
 # The standard operators that load in bfloat16, from opset 22 on, in every onnxruntime-gpu from 1.24
 # to 1.32, by the kernels that each registers. Any other in that type fails the load.
@@ -98,6 +104,33 @@ def _leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
                 if producer is not None and producer.op_type not in _NARROW | _SUMMARIES:
                     found.add(producer)
     return found
+
+
+def _adds_a_large_constant(node: ir.Node) -> bool:
+    constants = (ir.convenience.get_const_tensor(value) for value in node.inputs if value)
+    return node.op_type in _SUMS and any(
+        np.abs(each.numpy()).max(initial=0) > _LARGE_ADDEND
+        for each in constants
+        if each is not None
+    )
+
+
+def _exact_arithmetic(graph: ir.Graph) -> set[ir.Node]:
+    """That which adds large constants, and all that no convolution or product comes after.
+
+    The last is where boxes and scores are decoded. It is little work, and nothing that follows
+    would round it anyway.
+    """
+    before_a_layer: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node.op_type in _NARROW or (node in before_a_layer and node.op_type != "Shape"):
+            before_a_layer.update(node.predecessors())
+    return {
+        node
+        for node in graph
+        if node.op_type in _ARITHMETIC
+        and (node not in before_a_layer or _adds_a_large_constant(node))
+    }
 
 
 def _value(like: ir.Value, name: str | None, dtype: ir.DataType) -> ir.Value:
@@ -161,7 +194,8 @@ class _Converter:
 
 def convert(model: ir.Model, precision: str) -> None:
     graph, narrow = model.graph, PRECISIONS[precision]
-    converter, coordinates = _Converter(graph, narrow), _leading_to_coordinates(graph)
+    converter = _Converter(graph, narrow)
+    exact = _leading_to_coordinates(graph) | _exact_arithmetic(graph)
     for node in list(graph):
         inputs, outputs = _type_groups(node, model.opset_imports[""], narrow)
         values = {index: value for index in inputs if (value := node.inputs[index]) is not None}
@@ -171,7 +205,7 @@ def convert(model: ir.Model, precision: str) -> None:
         stays = (
             node.op_type in _WIDE
             or squares
-            or (node in coordinates and node.op_type not in _READ_ANY_TYPE)
+            or (node in exact and node.op_type not in _READ_ANY_TYPE)
         )
         follows = (
             bool(computed)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..runtime._compare import mention_flips
 from ..runtime._runner import spell
 
 
@@ -16,11 +17,14 @@ class Check:
     error: float
     """The largest relative L2 error of any output."""
     tolerance: float
+    flipped: int = 0
+    """How many results of decisions, such as an argmax's, differed only through rounding."""
 
     def __str__(self) -> str:
         shapes = ", ".join(f"{name} {spell(shape)}" for name, shape in self.shapes.items())
         how = "our kernels" if self.kernels == "all" else "stock ONNX Runtime"
-        return f"{how} at {shapes}: error {self.error:.1e} (limit {self.tolerance:g})"
+        result = f"error {self.error:.1e} (limit {self.tolerance:g}){mention_flips(self.flipped)}"
+        return f"{how} at {shapes}: {result}"
 
 
 @dataclass(frozen=True)

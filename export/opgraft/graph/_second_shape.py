@@ -1,12 +1,15 @@
 """Another set of inputs for a model with dynamic shapes, made from its example."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
 
+from ..runtime._resizing import repeated, resized
 from ._capture import Captured
+from ._reference import as_array
 
 
 def _expressions(captured: Captured) -> list[list[Any]]:
@@ -39,14 +42,12 @@ def _example_sizes(leaves: list[Any], shapes: list[list[Any]]) -> dict[Any, int]
     return sizes
 
 
-def _resized(leaf: Any, shape: list[int]) -> Any:
-    """Repeats the example's own values, so that indices and masks stay meaningful."""
+def _resized(leaf: Any, shape: list[int], resize: Callable[..., Any]) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return shape[0] if shape else leaf
-    for axis, (have, want) in enumerate(zip(leaf.shape, shape, strict=True)):
-        if have != want:
-            leaf = leaf.index_select(axis, torch.arange(want, device=leaf.device) % have)
-    return leaf
+    if list(leaf.shape) == shape:
+        return leaf
+    return torch.tensor(resize(as_array(leaf), shape), dtype=leaf.dtype, device=leaf.device)
 
 
 def is_dynamic(captured: Captured) -> bool:
@@ -56,7 +57,8 @@ def is_dynamic(captured: Captured) -> bool:
 def candidates(captured: Captured) -> Iterator[list[Any]]:
     """Inputs within the declared ranges: first with every dimension changed, then with one.
 
-    The model may still refuse some, as it can need sizes to be multiples of something.
+    The model may still refuse some, as it can need sizes to be multiples of something. The last
+    ones only repeat the example's values, for a model that takes no others.
     """
     leaves, shapes = captured.leaves(), _expressions(captured)
     sizes = _example_sizes(leaves, shapes)
@@ -76,10 +78,8 @@ def candidates(captured: Captured) -> Iterator[list[Any]]:
     changes = [{s: each[i % len(each)] for s, each in choices.items() if each} for i in rounds]
     if len(choices) > 1:
         changes += [{symbol: size} for symbol, each in choices.items() for size in each]
-    for change in changes:
-        yield [
-            _resized(
-                leaf, [d if isinstance(d, int) else int(d.subs(sizes | change)) for d in shape]
-            )
-            for leaf, shape in zip(leaves, shapes, strict=True)
+    for resize, change in itertools.product((resized, repeated), changes):
+        wanted = [
+            [d if isinstance(d, int) else int(d.subs(sizes | change)) for d in s] for s in shapes
         ]
+        yield [_resized(leaf, shape, resize) for leaf, shape in zip(leaves, wanted, strict=True)]

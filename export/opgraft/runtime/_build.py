@@ -1,5 +1,6 @@
 """Builds engines with TensorRT or TensorRT-RTX."""
 
+import functools
 import logging
 import tempfile
 import time
@@ -14,6 +15,7 @@ import onnx
 from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, require_choice
 from .._files import PathLike, publish, require_distinct, require_file, staging, write_atomically
 from . import _cuda, _network, _rtx, _tensorrt
+from ._compare import mention_flips
 from ._engine_check import EngineCheck, Outcome
 from ._inline import drop_bodies, inline
 from ._model import interface, our_nodes, read_model
@@ -43,6 +45,8 @@ class BuildReport:
     """The error allowed, if the engine was checked."""
     mismatch: str | None = None
     """How the engine failed its check, if it did."""
+    flipped: int = 0
+    """How many results of decisions differed in the check, by no more than rounding explains."""
 
     def __str__(self) -> str:
         lines = [
@@ -55,7 +59,7 @@ class BuildReport:
         elif self.error is not None:
             lines.append(
                 f"  checked against the ONNX file: error {self.error:.1e}, "
-                f"within {self.tolerance:g}"
+                f"within {self.tolerance:g}{mention_flips(self.flipped)}"
             )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
@@ -109,8 +113,7 @@ def _prepare_check(
 ) -> tuple[EngineCheck | None, list[str]]:
     """Gives the check, if one can be made, and notes on what it leaves out."""
     try:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            check = EngineCheck(source, profile, tf32, Path(scratch))
+        check = EngineCheck(source, profile, tf32, Path(tempfile.mkdtemp(dir=folder)))
     except (OpgraftError, MemoryError) as error:
         if required:
             kind = UnavailableError if isinstance(error, UnavailableError) else VerificationError
@@ -204,7 +207,8 @@ def build_engine(
         (staged := folder / target.name).write_bytes(memoryview(engine))
         del engine, network, parser  # the check needs the memory
 
-        outcome = check.run(staged, chosen.name) if check else Outcome()
+        again = functools.partial(build_engine, backend=chosen.name, kernels=kernels, tf32=tf32)
+        outcome = check.run(staged, chosen.name, again) if check else Outcome()
         if outcome.mismatch and verify:
             raise VerificationError(f"{outcome.mismatch}; nothing was written")
         if outcome.mismatch:
@@ -223,4 +227,5 @@ def build_engine(
         outcome.error,
         outcome.tolerance,
         outcome.mismatch,
+        outcome.flipped,
     )

@@ -31,6 +31,16 @@ def difference(got: NDArray[Any], want: NDArray[Any]) -> tuple[float, str]:
     return float(error / size if size else error), ""
 
 
+def past_tolerance(error: float, tolerance: float) -> str:
+    return f"is off by {error:.1e}, past the tolerance of {tolerance:g}"
+
+
+def mention_flips(count: int) -> str:
+    """A clause for a report's line, or nothing."""
+    ties = "near tie" if count == 1 else "near ties"
+    return f"; {count} {ties} fell the other way" if count else ""
+
+
 def first_difference(
     got: Mapping[str, Any], want: Mapping[str, Any], tolerance: float
 ) -> tuple[str, str, float]:
@@ -39,10 +49,6 @@ def first_difference(
     for name, reference in want.items():
         error, reason = difference(np.asarray(got[name]), np.asarray(reference))
         if error > tolerance:
-            return (
-                name,
-                reason or f"is off by {error:.1e}, past the tolerance of {tolerance:g}",
-                error,
-            )
+            return name, reason or past_tolerance(error, tolerance), error
         worst = max(worst, error)
     return "", "", worst

@@ -1,6 +1,8 @@
 """Runs a new engine against the ONNX file that it was built from."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,16 @@ import onnx
 
 from .._errors import OpgraftError, summary
 from . import _cuda
-from ._compare import TOLERANCES, first_difference
+from ._checking.examining import Case, File, examine_engine
+from ._checking.sessions import Arrays, run_as
+from ._checking.skeleton import Skeleton
+from ._compare import TOLERANCES
 from ._engine_runner import EngineRunner
-from ._model import interface, read_model
-from ._onnx_runner import OnnxRunner
+from ._load import load
+from ._model import interface
 from ._profile import Profile
-from ._runner import spell
-from ._samples import Sample, Values, samples
-from ._taps import run_as
-from ._upcast import narrowest, write_upcast
+from ._runner import Runner
+from ._samples import Values, samples
 
 # The largest shapes are left to `opgraft verify`: on the CPU they can take longer than the build.
 _SIZES = ("usual", "smallest")
@@ -31,11 +34,21 @@ class Outcome:
     error: float | None = None  # the worst of any output, where that is a number
     tolerance: float | None = None
     mismatch: str | None = None
+    flipped: int = 0
 
 
-def _where(sample: Sample) -> str:
-    shapes = ", ".join(f"{name} {spell(array.shape)}" for name, array in sample.feeds.items())
-    return f"on random inputs ({shapes})"
+def rebuilt(
+    build: Callable[..., Any], like: EngineRunner, skeleton: Skeleton, feeds: Arrays
+) -> Runner:
+    """An engine of an edited source, for just these inputs. `build` is `build_engine`."""
+    shapes = {
+        name: [array.ravel() if name in like.profile.values else array.shape] * 3
+        for name, array in feeds.items()
+    }
+    target = skeleton.folder / "rebuilt.engine"
+    return load(
+        build(skeleton.save(), target, shapes=shapes, verify=False).path, device=like.device
+    )
 
 
 def _safe_divisors(model: onnx.ModelProto) -> Values:
@@ -56,52 +69,55 @@ def _safe_divisors(model: onnx.ModelProto) -> Values:
     }
 
 
+def _case(reference: Runner, feeds: Arrays) -> Case:
+    case = Case(feeds, run_as(reference, feeds))
+    for name, array in case.want.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise OpgraftError(f"the file's own output {name} has NaN on random inputs ({case})")
+    return case
+
+
 class EngineCheck:
     """The file's results. They come first, so that a check that cannot be made wastes no build."""
 
-    def __init__(self, source: Path, profile: Profile, tf32: bool, folder: Path) -> None:
-        """Raises OpgraftError if the file gives nothing to compare with. `folder` is scratch."""
+    def __init__(self, source: Path, profile: Profile, tf32: bool, scratch: Path) -> None:
+        """Raises OpgraftError if the file gives nothing to compare with."""
         _log.info("Running %s on the CPU, for the check", source)
-        model = read_model(source)
-        inputs, dtype = interface(model)[0], narrowest(model)
-        ones = _safe_divisors(model)
-        del model
-        self._tolerance = TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
-        wide = source if dtype == "float32" else write_upcast(source, folder / "reference.onnx")
-        reference = OnnxRunner(wide, kernels="none", optimise=False)
+        self._source = file = File(source, scratch)
+        self._tolerance = TOLERANCES["tf32" if tf32 and file.dtype == "float32" else file.dtype]
+        inputs, ones = interface(file.skeleton.model)[0], _safe_divisors(file.skeleton.model)
         values = {size: {**ones, **sizes} for size, sizes in profile.values_by_size(inputs).items()}
-        self._expected: list[tuple[Sample, dict[str, Any]]] = []
+        reference = file.as_reference.start()
+        self._cases: list[Case] = []
         self.notes: list[str] = []
         for sample in samples(inputs, {}, {}, profile.shapes_by_size(), _SIZES, values):
             try:
-                self._expected.append((sample, self._results(reference, sample)))
+                self._cases.append(_case(reference, sample.feeds))
             except OpgraftError as error:
-                if not self._expected:
+                if not self._cases:
                     raise
                 self.notes.append(f"the {sample.size} shapes were not checked, as {error}")
 
-    @staticmethod
-    def _results(reference: OnnxRunner, sample: Sample) -> dict[str, Any]:
-        results = run_as(reference, sample.feeds)
-        for name, array in results.items():
-            if array.dtype.kind == "f" and np.isnan(array).any():
-                raise OpgraftError(f"the file's own output {name} has NaN {_where(sample)}")
-        return results
-
-    def run(self, engine: Path, backend: str) -> Outcome:
+    def run(self, engine: Path, backend: str, build: Callable[..., Any]) -> Outcome:
+        """`build` makes an engine as this one was made."""
         _log.info("Checking the engine")
-        worst = 0.0
+        worst, flipped, tolerance = 0.0, 0, self._tolerance
         try:
             runner = EngineRunner(engine, backend, _cuda.Gpu(None))
-            for sample, want in self._expected:
-                got = run_as(runner, sample.feeds)
-                if missing := [name for name in want if name not in got]:
-                    return Outcome(None, self._tolerance, f"the engine has no output {missing[0]}")
-                name, reason, error = first_difference(got, want, self._tolerance)
-                if name:
-                    mismatch = f"the engine's output {name} {reason}, {_where(sample)}"
-                    return Outcome(error if np.isfinite(error) else None, self._tolerance, mismatch)
-                worst = max(worst, error)
+            rebuild = functools.partial(rebuilt, build, runner)
+            for case in self._cases:
+                got = run_as(runner, case.feeds)
+                if missing := [name for name in case.want if name not in got]:
+                    return Outcome(None, tolerance, f"the engine has no output {missing[0]}")
+                found = examine_engine(self._source, case, got, tolerance, rebuild, trace=False)
+                if failure := found.failure:
+                    return Outcome(
+                        found.error if np.isfinite(found.error) else None,
+                        tolerance,
+                        f"the engine's output {failure.output} {failure.reason}, "
+                        f"on random inputs ({case})",
+                    )
+                worst, flipped = max(worst, found.error), flipped + found.flipped
         except OpgraftError as error:
-            return Outcome(None, self._tolerance, f"the engine does not run: {summary(error)}")
-        return Outcome(worst, self._tolerance)
+            return Outcome(None, tolerance, f"the engine does not run: {summary(error)}")
+        return Outcome(worst, tolerance, flipped=flipped)

@@ -1,5 +1,7 @@
 """Reading and walking ONNX files. External weights stay on disk."""
 
+import ast
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +15,25 @@ from ._runner import TensorInfo
 
 # Metadata: a JSON list with the shape that each input had in the export's example.
 EXAMPLE_SHAPES = "ai.opgraft.example_shapes"
+# Metadata: a JSON list with a pair for each rewrite, of its module and its line in the report.
+REWRITES = "ai.opgraft.rewrites"
+# A node's metadata, in which torch lists the enclosing modules and then the node.
+SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def module_of(scopes: str | None) -> str:
+    try:
+        return str(ast.literal_eval(scopes or "")[-2])
+    except (SyntaxError, ValueError, TypeError, LookupError):
+        return ""
+
+
+def rewrites_in(model: onnx.ModelProto) -> list[tuple[str, str]]:
+    recorded = [entry.value for entry in model.metadata_props if entry.key == REWRITES]
+    try:
+        return [(str(module), str(line)) for module, line in json.loads(recorded[0])]
+    except (IndexError, TypeError, ValueError):  # absent, or edited since
+        return []
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -120,6 +120,9 @@ class OnnxRunner(Runner):
             options.add_session_config_entry(entry, str(folder.resolve()))
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # In the file's order, so that a tensor is freed early, and with no copy of a weight.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
         del model

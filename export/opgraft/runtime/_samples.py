@@ -10,6 +10,7 @@ import onnx
 
 from .._errors import InputError
 from ._model import EXAMPLE_SHAPES, interface
+from ._resizing import resized
 from ._runner import TensorInfo, check_names, check_shape
 
 Shapes = Mapping[str, Sequence[int]]
@@ -36,18 +37,10 @@ def example_shapes(model: onnx.ModelProto) -> Shapes:
 
 
 def _array(info: TensorInfo, shape: Sequence[int], given: Any) -> Any:
-    """A given array is repeated or cut to the shape, so that indices and masks stay meaningful."""
     if given is not None and given.ndim == len(shape) == 0:
         return given  # indexing would make a numpy scalar of it
     if given is not None and given.ndim == len(shape) and (given.size or 0 in shape):
-        return given[
-            np.ix_(
-                *(
-                    np.arange(want) % max(have, 1)
-                    for want, have in zip(shape, given.shape, strict=True)
-                )
-            )
-        ]
+        return resized(given, shape)
     random = np.random.default_rng(list(info.name.encode()))
     values = (
         random.integers(2, size=shape)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from .._errors import OpgraftError, summary
 from .._libraries import onnxruntime_library
+from ..runtime._checking.rounding import narrowest, widened
+from ..runtime._checking.skeleton import Skeleton
 from ..runtime._model import our_nodes, read_model
 from ..runtime._onnx_runner import onnxruntime
-from ..runtime._upcast import narrowest, write_upcast
 
 _FATAL_ONLY = 4  # errors come as exceptions, and need not be printed as well
 
@@ -23,7 +24,7 @@ def output_dims(path: Path) -> dict[str, list[int]]:
     del model
     with tempfile.TemporaryDirectory() as folder:
         if is_bfloat16:  # the CPU provider lacks those operators
-            path = write_upcast(path, Path(folder) / "upcast.onnx")
+            path = widened(Skeleton.read(path, Path(folder))).save()
         try:
             session = ort.InferenceSession(str(path), options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's exceptions share no base class

@@ -1,0 +1,55 @@
+"""How far rounding can move each element of a tensor."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Rounding noise follows an element's own size, and the spread of the values that were summed.
+_SPREADS = 4
+# Noise is allowed up to this many times its median, which is 20 deviations if it is normal.
+_MEDIANS = 30
+_FEWEST_FOR_A_MEDIAN = 8
+# Shares of the tolerance. The first is about one step of the narrowest type.
+_LEAST_NOISE, _UNMEASURED_NOISE = 0.1, 0.2
+_OUTLIER = 10  # times the tolerance
+
+
+def _scale(values: NDArray[Any], typical: NDArray[Any]) -> NDArray[Any]:
+    """What each element's noise is in proportion to. Medians ignore a mask's huge values."""
+    middle = np.median(typical)
+    spread = np.maximum(np.abs(values - middle), np.median(np.abs(typical - middle)))
+    scale: NDArray[Any] = np.abs(values) + _SPREADS * spread
+    return scale
+
+
+def toward(own: NDArray[Any], other: NDArray[Any], tolerance: float) -> NDArray[Any]:
+    """`own`, with each element moved to `other`'s as far as rounding explains."""
+    moved, other = own.copy(), other.astype(own.dtype)
+    differs = np.isfinite(own) & np.isfinite(other) & (own != other)
+    start, end = own[differs].astype(np.float64), other[differs]
+    if start.size:
+        scale = _scale(start, start) + np.finfo(own.dtype).tiny
+        measured = start.size >= _FEWEST_FOR_A_MEDIAN
+        noise = _MEDIANS * np.median(np.abs(end - start) / scale) if measured else 0
+        margin = scale * np.clip(noise, _LEAST_NOISE * tolerance, tolerance)
+        moved[differs] = np.clip(end, start - margin, start + margin)
+    return moved
+
+
+def unmeasured_margin(own: NDArray[Any], tolerance: float) -> NDArray[Any]:
+    """For when the other side's values cannot be seen."""
+    finite = np.isfinite(own)
+    margin = np.zeros_like(own)
+    if finite.any():
+        margin[finite] = _UNMEASURED_NOISE * tolerance * _scale(own[finite], own[finite])
+    return margin
+
+
+def count_outliers(got: NDArray[Any], want: NDArray[Any], tolerance: float) -> int:
+    """Among thousands of rows, a wrong one hides in the L2 error."""
+    finite = np.isfinite(want := want.astype(np.float64))
+    got, want = got.astype(np.float64)[finite], want[finite]
+    usual = np.sqrt(np.mean(want**2)) if want.size else 0
+    limit = _OUTLIER * tolerance * np.maximum(np.abs(want), usual or 1)
+    return int(np.count_nonzero(np.abs(got - want) > limit))

@@ -1,0 +1,56 @@
+"""Arrays of other shapes, made from an example so that its indices and masks stay meaningful."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK_VALUES = 2
+
+
+def repeated(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """The example, cut or tiled."""
+    pairs = zip(shape, array.shape, strict=True)
+    return array[np.ix_(*(np.arange(want) % max(have, 1) for want, have in pairs))]
+
+
+def _others(rows: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
+    """Another row for each. A row is along the last axis, so that a box stays a box."""
+    if (rows == rows[0]).all():
+        length = rows.shape[1]
+        shifts = 1 + np.arange(len(rows))[:, None] % max(length - 1, 1)
+        return np.take_along_axis(rows, (np.arange(length) + shifts) % length, 1)
+    return rows[random.permutation(len(rows))]
+
+
+def resized(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """The example where it fits, and new rows beyond it.
+
+    New reals are blends of the example's rows, so they keep to its range and repeat none of its
+    values. Integers and masks take its rows in another order.
+    """
+    tiled = repeated(array, shape)
+    is_new = np.ones(shape, bool)
+    is_new[tuple(map(slice, array.shape))] = False
+    if not is_new.any():
+        return tiled
+    random = np.random.default_rng(list(shape))
+    rows = tiled.reshape(-1, shape[-1] if len(shape) > 1 else 1)
+    distinct = 0 if array.dtype.kind in "biu" else np.unique(array.astype(np.float64)).size
+    if distinct == 0 or (distinct == _MASK_VALUES and array.size > _MASK_VALUES):
+        return np.where(is_new, _others(rows, random).reshape(shape), tiled)
+
+    own = rows.astype(np.float64)
+    if distinct == 1:  # as in an example of zeros or ones
+        others = random.uniform(size=own.shape) * (own if own.any() else 1)
+    else:
+        others = _others(own, random)
+        # A row that drew itself, or a copy of itself, is blended with the mean row.
+        others = np.where((others == own).all(1, keepdims=True), own.mean(0), others)
+    # Rows that grew longer have their own values twice, so there each element gets its own share.
+    each = shape[-1] > array.shape[-1]
+    share = random.uniform(0.25, 0.75, own.shape if each else (len(own), 1))
+    with np.errstate(invalid="ignore"):
+        blend = (own + share * (others - own)).reshape(shape)
+    return np.where(is_new & np.isfinite(blend), blend.astype(array.dtype), tiled)
