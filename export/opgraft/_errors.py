@@ -1,5 +1,6 @@
 """The errors that export, build and run raise. Operators raise Python's own, as torch's do."""
 
+import os
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,10 @@ class UnavailableError(OpgraftError, ImportError):
 
 class VerificationError(OpgraftError):
     """An exported file does not give the model's results."""
+
+
+def debugging() -> bool:
+    return os.environ.get("OPGRAFT_DEBUG", "0") not in ("", "0")
 
 
 def require_module(name: str, extra: str) -> Any:

@@ -1,8 +1,6 @@
 """Captures a model's graph without changing the model."""
 
-import os
-import sys
-import traceback
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +11,9 @@ from torch.export import ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
-from .._errors import InputError, summary
+from .._errors import InputError
 from ..compat.mmcv._capture import capturable as mmcv_capturable
+from ._diagnosis import quiet_torch, refuse_capture
 from ._named_sizes import tied_by_name
 
 
@@ -68,14 +67,6 @@ def sizes_of_one_stay_dynamic() -> Any:
     return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
-def _where(error: Exception) -> str:
-    """The last line of the model's own code that ran."""
-    libraries = tuple(path + os.sep for path in [*torch.__path__, *sys.modules["opgraft"].__path__])
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if f.filename.endswith(".py") and not f.filename.startswith(libraries)]
-    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-
-
 def capture(
     model: torch.nn.Module | ExportedProgram,
     args: Any,
@@ -95,17 +86,16 @@ def capture(
     kwargs = dict(kwargs or {})
     if isinstance(model, ExportedProgram):
         return Captured(model, model.module(), args, kwargs)
-    try:
-        dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-        with (
-            torch.no_grad(),
-            sizes_of_one_stay_dynamic(),
-            mmcv_capturable(),
-            tied_by_name(model, dynamic_shapes),
-        ):
-            program = torch.export.export(model, args, kwargs, dynamic_shapes=dims)
-    except Exception as error:  # the user's forward ran, and may raise anything
-        raise InputError(
-            f"torch.export cannot capture the model{_where(error)}: {summary(error)}"
-        ) from error
-    return Captured(program, model, args, kwargs)
+    dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
+    export = functools.partial(torch.export.export, model, args, kwargs, dynamic_shapes=dims)
+    with (
+        torch.no_grad(),
+        sizes_of_one_stay_dynamic(),
+        mmcv_capturable(),
+        tied_by_name(model, dynamic_shapes),
+        quiet_torch(),
+    ):
+        try:
+            return Captured(export(), model, args, kwargs)
+        except Exception as error:  # the user's forward ran, and may raise anything
+            refuse_capture(model, error, export)

@@ -12,12 +12,13 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .. import ops  # noqa: F401  (registers torch.ops.opgraft)
-from .._errors import InputError, summary
+from .._errors import InputError
 from .._native import DOMAIN, DOMAIN_VERSION, Op, library
 from ..ops._binding import dtype_name, symbolic_plan
-from ..runtime._taps import SCOPES, module_of
+from ..runtime._model import SCOPES, module_of
 from . import _bodies, _precision
 from ._capture import sizes_of_one_stay_dynamic
+from ._diagnosis import quiet_torch, refuse_conversion
 
 
 def _calls(program: ExportedProgram) -> list[tuple[Op, torch.fx.Node]]:
@@ -50,11 +51,11 @@ def _choose_opset(program: ExportedProgram, asked: int | None, precision: str | 
 def functional(program: ExportedProgram) -> ExportedProgram:
     """A copy with no in-place operators, which the later steps are free to edit."""
     try:
-        with sizes_of_one_stay_dynamic():
+        with sizes_of_one_stay_dynamic(), quiet_torch():
             copy: ExportedProgram = program.run_decompositions({})
             return copy
     except Exception as error:
-        raise InputError(f"torch.export cannot decompose the model: {summary(error)}") from error
+        refuse_conversion("torch.export cannot decompose", error)
 
 
 def _as_node(op: Op, *args: Any) -> Any:
@@ -91,10 +92,6 @@ def _stand_in(name: str) -> Callable[..., Any]:
         return _as_node(library().ops[name], *args)
 
     return opgraft_node
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _default_output_names(program: ExportedProgram, input_names: Sequence[str] | None) -> list[str]:
@@ -144,19 +141,18 @@ def lower(
         if isinstance(module, torch.fx.GraphModule):
             module.recompile()
     try:
-        exported = torch.onnx.export(
-            program,
-            input_names=input_names,
-            output_names=output_names or _default_output_names(program, input_names),
-            opset_version=opset,
-            dynamic_shapes=dynamic_shapes,
-            dynamo=True,
-            verbose=False,
-        )
+        with quiet_torch():
+            exported = torch.onnx.export(
+                program,
+                input_names=input_names,
+                output_names=output_names or _default_output_names(program, input_names),
+                opset_version=opset,
+                dynamic_shapes=dynamic_shapes,
+                dynamo=True,
+                verbose=False,
+            )
     except Exception as error:
-        raise InputError(
-            f"torch.onnx cannot convert the model: {summary(_root_cause(error))}"
-        ) from error
+        refuse_conversion("torch.onnx cannot convert", error)
     assert exported is not None
     model: ir.Model = exported.model
     for kind, names, values in (
