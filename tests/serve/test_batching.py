@@ -180,3 +180,25 @@ def test_a_video_model_is_batched_unless_its_rows_are_frames(start, tmp_path, fo
     opgraft.to_onnx(Shift(folded), (torch.randn(3, 4, 2, 5),), path, dynamic_shapes=({0: "n"},))
     log = start(path, "--max-batch=8").log()
     assert ("not batched, as a row's output depends" if folded else "batches of up to 8") in log
+
+
+class Suppress(torch.nn.Module):
+    def __init__(self, per_image):
+        super().__init__()
+        self.per_image = per_image
+
+    def forward(self, x):
+        boxes = torch.cat([x[..., :2], x[..., :2] + x[..., 2:4].abs()], -1)
+        if self.per_image:
+            return opgraft.ops.nms_padded(boxes, x[..., 4], 0.5, 3)
+        kept, _ = opgraft.ops.nms_padded(boxes.flatten(0, 1), x[..., 4].flatten(), 0.5, -1)
+        return kept.view(x.shape[0], -1)
+
+
+@pytest.mark.parametrize("per_image", [True, False])
+def test_nms_is_batched_if_it_keeps_to_each_image(tmp_path, per_image):
+    path, dynamic = tmp_path / "nms.onnx", ({0: "n"},)
+    opgraft.to_onnx(Suppress(per_image), torch.randn(2, 30, 5), path, dynamic_shapes=dynamic)
+    model = Model(Source("m", path, Batching(8)))
+    assert model.batching.rows == (8 if per_image else 1)
+    assert ("gets their boxes in one list" in model.note) != per_image

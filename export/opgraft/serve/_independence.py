@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from .._errors import OpgraftError
 from ..runtime._compare import TOLERANCES, difference
-from ..runtime._model import graphs, read_model
+from ..runtime._model import read_model
 from ..runtime._onnx_runner import OnnxRunner
 from ..runtime._runner import Runner
 from ._batches import run_joined
 from ._settings import Source
+from ._suppression import counts_of_boxes, why_boxes_compete
 from ._tensors import STRING, Request, Tensors
 from ._warm_up import sample
 
@@ -24,8 +25,6 @@ from ._warm_up import sample
 _SCALES = (1, 0.25, 0.5, 0.125)
 _NOISE_GAIN = 4
 _ADVICE = "which proves nothing; give a few unlike rows with --input"
-# A trial may miss these: its boxes need not overlap, or reach the limit on their number.
-_SUPPRESSIONS = ("OpgraftNms", "NonMaxSuppression")
 
 
 def _is_exact(array: NDArray[Any]) -> bool:
@@ -63,7 +62,15 @@ def _mixed(got: Tensors, want: Tensors, tolerance: float) -> str:
     return f"a row's {names[0]} depends on the other rows" if names else ""
 
 
-def _trial(runner: Runner, source: Source, usual: Tensors, largest: int, one_for_one: bool) -> str:
+def _trial(
+    runner: Runner,
+    source: Source,
+    usual: Tensors,
+    largest: int,
+    one_for_one: bool,
+    counts: set[str],
+) -> str:
+    """The outputs in `counts` may be the same for all rows, as where each reaches a limit."""
     rows = _unlike_rows(runner, source, usual)
     names, count = [info.name for info in runner.outputs], len(rows)
 
@@ -94,7 +101,7 @@ def _trial(runner: Runner, source: Source, usual: Tensors, largest: int, one_for
 
     if len(_alike(rows)) == len(runner.inputs):
         return f"the trial's rows are all the same, {_ADVICE}"
-    if not source.arrays and (constant := _alike(alone)):
+    if not source.arrays and (constant := [n for n in _alike(alone) if n not in counts]):
         return f"random rows all give the same {constant[0]}, {_ADVICE}"
     return ""
 
@@ -108,11 +115,14 @@ def why_not_independent(
     for info in [*runner.inputs, *runner.outputs]:
         if info.shape is not None and not (info.shape and isinstance(info.shape[0], str)):
             return f"{info.name} has no dynamic first axis"
+    counts: set[str] = set()
     if isinstance(runner, OnnxRunner):
-        nodes = (node for graph in graphs(read_model(source.path).graph) for node in graph.node)
-        if found := next((n.op_type for n in nodes if n.op_type.startswith(_SUPPRESSIONS)), ""):
-            return f"{found} makes rows compete"
+        model = read_model(source.path)
+        if reason := why_boxes_compete(model):
+            return reason
+        counts = counts_of_boxes(model)
+        del model
     try:
-        return _trial(runner, source, usual, largest, one_for_one)
+        return _trial(runner, source, usual, largest, one_for_one, counts)
     except OpgraftError as error:
         return f"it cannot run row by row and then joined: {error}"
