@@ -1,5 +1,6 @@
 """The real, unmodified mmcv-lite on our kernels."""
 
+import itertools
 import sys
 import types
 
@@ -270,3 +271,59 @@ def test_suppression_and_overlap(device):
         torch.testing.assert_close(
             *(getattr(package, name)(*arguments) for package in (mmcv.ops, opgraft.ops))
         )
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_a_sample_at_exactly_minus_one_has_no_offset_gradient(modulated, device):
+    """mmcv counts that row and column as outside, so its gradient is the one just beyond them."""
+    x, weight = torch.randn(2, 4, 5, 6, device=device), torch.randn(2, 4, 3, 2, device=device)
+    settings = (2, 1), (1, 2), (1, 3)
+    offset = (torch.randint(-4, 5, (2, 24, 3, 7), device=device) / 2).requires_grad_()
+    mask = torch.rand(2, 12, 3, 7, device=device) if modulated else None
+    if modulated:
+        output = mmcv.ops.modulated_deform_conv2d(x, offset, mask, weight, None, *settings, 1, 2)
+    else:
+        output = mmcv.ops.deform_conv2d(x, offset, weight, *settings, 1, 2)
+    got, ours, torchvisions = (
+        torch.autograd.grad(y.sum(), offset)[0].cpu()
+        for y in (
+            output,
+            opgraft.ops.deform_conv2d(x, offset, weight, None, *settings, mask),
+            torchvision.ops.deform_conv2d(
+                x.cpu(),
+                offset.cpu(),
+                weight.cpu(),
+                None,
+                *settings,
+                mask.cpu() if modulated else None,
+            ),
+        )
+    )
+    want, moves = torchvisions.clone(), offset.tolist()
+    for n, plane, row, col in itertools.product(range(2), range(12), range(3), range(7)):
+        y = 2 * row - 1 + plane % 6 // 2 + moves[n][2 * plane][row][col]
+        across = col - 2 + 3 * (plane % 2) + moves[n][2 * plane + 1][row][col]
+        if y <= -1 or across <= -1:
+            want[n, 2 * plane : 2 * plane + 2, row, col] = 0
+    assert not torch.allclose(want, torchvisions)
+    assert_close(got, want)
+    assert_close(ours, torchvisions)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+@pytest.mark.parametrize(
+    ("function", "boxes"),
+    [
+        (lambda b, s: mmcv.ops.nms(b, s, 0.1), lambda n: nms.upright(n, 20)),
+        (
+            lambda b, s: mmcv.ops.batched_nms(b, s, (s > 0.5).long(), {"iou_threshold": 0.1}),
+            lambda n: nms.upright(n, 20),
+        ),
+        (lambda b, s: mmcv.ops.nms_rotated(b, s, 0.1), box_iou_rotated.boxes),
+        (lambda b, s: mmcv.ops.box_iou_rotated(b, b[:7]), box_iou_rotated.boxes),
+    ],
+)
+def test_a_trace_follows_new_boxes(function, boxes):
+    traced = torch.jit.trace(function, (boxes(10).float(), torch.rand(10)))
+    inputs = boxes(60).float(), torch.rand(60)
+    torch.testing.assert_close(traced(*inputs), function(*inputs))

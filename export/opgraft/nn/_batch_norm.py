@@ -1,13 +1,19 @@
+import inspect
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..ops._batch_norm import across_ranks
+from ..ops._fx import fx_leaf
 from ..ops._norm_ranks import STATS_MODES, Ranks
 from ..ops._norm_stages import ACTIVATIONS, MODES
+from ..ops._transforms import under_func, update_buffer
+from ._fusion_guard import refuse_lossy_reader
 
 
 def _require_choice(name: str, value: object, choices: Sequence[object]) -> None:
@@ -15,8 +21,56 @@ def _require_choice(name: str, value: object, choices: Sequence[object]) -> None
         raise ValueError(f"expected {name} to be one of {choices}, got {value!r}")
 
 
-# Not torch's _BatchNorm, or torch's own converter would replace it and drop the activation.
-class BatchNorm(_NormBase):
+# What a forward pass reads from its module.
+_STATE = (
+    *("weight", "bias", "running_mean", "running_var", "num_batches_tracked"),
+    *("training", "track_running_stats", "momentum", "eps", "mode", "activation"),
+)
+
+
+def _step(norm: Any, input: Tensor, residual: Tensor | None, ranks: Ranks | None) -> Tensor:
+    counter = norm.num_batches_tracked if norm.training and norm.track_running_stats else None
+    momentum: float | Tensor | None = norm.momentum
+    if momentum is None and counter is not None:
+        momentum = 1 / (counter + 1).double()  # a tensor, so that the host reads nothing
+    use_running = norm.track_running_stats or not norm.training
+    output = across_ranks(
+        ranks,
+        input,
+        norm.running_mean if use_running else None,
+        norm.running_var if use_running else None,
+        norm.weight,
+        norm.bias,
+        norm.training,
+        momentum,
+        norm.__dict__["eps"],
+        norm.mode,
+        residual,
+        norm.activation,
+    )
+    if counter is not None and under_func(output):
+        update_buffer(Tensor.add_, counter, 1)
+    elif counter is not None:
+        counter.add_(1)
+    return output
+
+
+@fx_leaf
+def call_norm(norm: "BatchNorm", input: Tensor, residual: Tensor | None) -> Tensor:
+    """A norm's node in an fx graph. It keeps the module, so that it follows the module's mode."""
+    return BatchNorm.forward(norm, input, residual)
+
+
+@fx_leaf
+def call_root_norm(
+    input: Tensor, residual: Tensor | None, pooling: tuple[Any, Any] | None, **state: Any
+) -> Tensor:
+    """The same for a norm that is traced by itself, whose state moves to the graph's module."""
+    ranks = Ranks.of(*pooling) if pooling and state["training"] else None
+    return _step(SimpleNamespace(**state), input, residual, ranks)
+
+
+class BatchNorm(_BatchNorm):
     """Batch norm for any rank from 2, with an optional fused residual and activation.
 
     Its arguments and state are those of `torch.nn.BatchNorm2d`. With `mode="per_activation"`,
@@ -42,40 +96,41 @@ class BatchNorm(_NormBase):
         super().__init__(shape, eps, momentum, affine, track_running_stats, device, dtype)
         self.mode, self.activation = mode, activation
 
-    def _ranks(self) -> Ranks | None:
+    @property
+    def eps(self) -> float:
+        """Refused to a utility that would rebuild or fold this norm without its fused parts."""
+        if not torch.compiler.is_compiling() and (frame := inspect.currentframe()) and frame.f_back:
+            refuse_lossy_reader(self, frame.f_back)
+        value: float = self.__dict__["eps"]
+        return value
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self.__dict__["eps"] = value
+
+    def _pooling(self) -> tuple[Any, str | None] | None:
+        """The process group and `stats_mode`, if statistics are pooled."""
         return None
 
+    def _record(self, tracer: Any, input: Tensor, residual: Tensor | None) -> Tensor:
+        if tracer.root is not self:
+            return call_norm(self, input, residual)
+        state = {name: getattr(self, name) for name in _STATE}
+        state["training"] = tracer.create_proxy("get_attr", "training", (), {})
+        return call_root_norm(input, residual, self._pooling(), **state)
+
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        counter = self.num_batches_tracked if self.training and self.track_running_stats else None
-        momentum: float | Tensor | None = self.momentum
-        if momentum is None and counter is not None:
-            momentum = 1 / (counter + 1).double()  # a tensor, so that the host reads nothing
-        use_running = self.track_running_stats or not self.training
-        output = across_ranks(
-            self._ranks() if self.training else None,
-            input,
-            self.running_mean if use_running else None,
-            self.running_var if use_running else None,
-            self.weight,
-            self.bias,
-            self.training,
-            momentum,
-            self.eps,
-            self.mode,
-            residual,
-            self.activation,
-        )
-        if counter is not None:
-            counter.add_(1)
-        return output
+        if isinstance(input, Proxy):
+            return self._record(input.tracer, input, residual)
+        pooling = self._pooling() if self.training else None
+        return _step(self, input, residual, Ranks.of(*pooling) if pooling else None)
 
     def extra_repr(self) -> str:
         plain = super().extra_repr()  # type: ignore[no-untyped-call]
         return f"{plain}, mode={self.mode!r}, activation={self.activation!r}"
 
 
-# Also torch's _BatchNorm, so that code which freezes norms still finds it after a conversion.
-class SyncBatchNorm(BatchNorm, _BatchNorm):  # type: ignore[misc, unused-ignore]
+class SyncBatchNorm(BatchNorm):
     """`BatchNorm` whose training statistics are those of the whole process group.
 
     Ranks are weighted by their number of elements. mmcv's `stats_mode="N"` weights them by their
@@ -102,8 +157,8 @@ class SyncBatchNorm(BatchNorm, _BatchNorm):  # type: ignore[misc, unused-ignore]
         super().__init__(*settings, mode=mode, activation=activation)
         self.process_group, self.stats_mode = process_group, stats_mode
 
-    def _ranks(self) -> Ranks | None:
-        return Ranks.of(self.process_group, self.stats_mode)
+    def _pooling(self) -> tuple[Any, str | None] | None:
+        return self.process_group, self.stats_mode
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, stats_mode={self.stats_mode!r}"

@@ -41,7 +41,7 @@ def convert_sync_batchnorm(
     replacements: dict[Module, Module] = {
         norm: _converted(path, norm, process_group, stats_mode)
         for path, norm in module.named_modules()
-        if isinstance(norm, _BatchNorm | BatchNorm)
+        if isinstance(norm, _BatchNorm)
     }
     for path, child in list(module.named_modules(remove_duplicate=False)):
         if path and child in replacements:

@@ -1,7 +1,31 @@
+from typing import Any
+
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops._fx import fx_leaf
 from ..ops._masked_conv2d import conv_pads
+
+
+@fx_leaf
+def padded_masked_conv2d(
+    input: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding_mode: str,
+    **settings: Any,
+) -> Tensor:
+    """Takes no mask too, as fx cannot know whether a traced module will be given one."""
+    if padding_mode != "zeros":
+        top, left, bottom, right = conv_pads(
+            settings["padding"], weight, list(settings["stride"]), list(settings["dilation"])
+        )
+        input = nn.functional.pad(input, [left, right, top, bottom], mode=padding_mode)
+        settings["padding"] = (0, 0)
+    if mask is None:
+        return nn.functional.conv2d(input, weight, bias, **settings)
+    return ops.masked_conv2d(input, mask, weight, bias, **settings)
 
 
 class MaskedConv2d(nn.Conv2d):
@@ -10,20 +34,14 @@ class MaskedConv2d(nn.Conv2d):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             return super().forward(input)
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            top, left, bottom, right = conv_pads(
-                padding, self.weight, list(self.stride), list(self.dilation)
-            )
-            input = nn.functional.pad(input, [left, right, top, bottom], mode=self.padding_mode)
-            padding = (0, 0)
-        return ops.masked_conv2d(
+        return padded_masked_conv2d(
             input,
             mask,
             self.weight,
             self.bias,
+            self.padding_mode,
             stride=self.stride,
-            padding=padding,
+            padding=self.padding,
             dilation=self.dilation,
             groups=self.groups,
         )

@@ -1,6 +1,8 @@
+import torch
 from torch import Tensor
 
 from ._arguments import wide
+from ._fx import fx_leaf
 from ._norm_ranks import Ranks
 from ._norm_stages import ACTIVATIONS, Layout, backward_data, backward_sums, moments, normalise
 from ._norm_training import by_batch, move_towards
@@ -65,6 +67,8 @@ def across_ranks(
     output, mean, _, var, any_data = by_batch(
         input, residual, weight, bias, eps, layout, number, ranks
     )
+    if any_data is None and torch.jit.is_tracing():  # where a size is a tensor
+        any_data = torch.ones_like(mean) * (input.numel() > 0)
     if any_data is not None or input.numel() > 0:
         factor = momentum.to(mean.dtype) if isinstance(momentum, Tensor) else momentum
         factor = factor if any_data is None else factor * any_data
@@ -73,6 +77,7 @@ def across_ranks(
     return output
 
 
+@fx_leaf
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -109,6 +114,7 @@ def batch_norm(
     )
 
 
+@fx_leaf
 def batch_norm_forward(
     input: Tensor,
     weight: Tensor | None = None,
@@ -123,6 +129,7 @@ def batch_norm_forward(
     return output, layout.statistic(mean), layout.statistic(invstd)
 
 
+@fx_leaf
 def batch_norm_backward(
     grad_output: Tensor,
     input: Tensor,

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .._native import CPU, UNKNOWN, Op, Plan, TensorSpec, evaluate, library
-from ._autograd import Backward, register_gradient
+from ._autograd import Backward, Library, register_gradient
+from ._transforms import under_func_grad
 
-_LIBRARY = torch.library.Library("opgraft", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
+_LIBRARY = Library("opgraft", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
 _CACHED_PLANS = 256  # for each operator
 _SCHEMA_TYPES = {"int": "int", "float": "float", "ints": "int[]"}
 
@@ -94,6 +95,9 @@ def _kernel(op: Op) -> Callable[..., Any]:
         return plan, list(zip((shape or [()] for shape in plan.output_shapes), dtypes, strict=True))
 
     def run(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # A graph break led here. Compiled, this would free its buffers before the launch.
+            return torch.compiler.disable(run)(*args)
         device = args[0].device
         specs: list[Any] = []
         dense, pointers = [], []  # `dense` keeps any copies alive
@@ -131,8 +135,18 @@ def _kernel(op: Op) -> Callable[..., Any]:
     return run
 
 
+def _refuse_traced_attrs(op: Op, args: Sequence[Any]) -> None:
+    """`torch.jit.trace` gives sizes as tensors, and would record an attribute as a constant."""
+    for attr, value in zip(op.attrs, args[len(op.inputs) :], strict=True):
+        if any(map(torch.is_tensor, value if attr.type == "ints" else [value])):
+            raise TypeError(
+                f"{op.name}: expected {attr.name} to be a Python number, got a tensor or a traced "
+                "size, which torch.jit.trace would freeze; if it never changes, convert it first"
+            )
+
+
 def define(name: str, backward: Backward | None = None, saves: Sequence[str] = ()) -> Any:
-    """Registers an operator, and gives its overload.
+    """Registers an operator, and gives a function that calls it.
 
     `backward(saved, *grads)` gives gradients for the leading inputs. `saved` has each attribute and
     each tensor named in `saves`, and `saved.shapes` and `saved.needs` by input name.
@@ -144,5 +158,12 @@ def define(name: str, backward: Backward | None = None, saves: Sequence[str] = (
         _LIBRARY.impl(name, kernel, key)
     overload = getattr(torch.ops.opgraft, name).default
     torch.library.register_fake(overload, functools.partial(_fake, op), lib=_LIBRARY)
-    register_gradient(_LIBRARY, overload, op, backward, saves)
-    return overload
+    transformable = register_gradient(_LIBRARY, overload, op, backward, saves)
+    count = len(op.inputs)
+
+    def call(*args: Any) -> Any:
+        if torch.jit.is_tracing():
+            _refuse_traced_attrs(op, args)
+        return transformable(*args) if under_func_grad(*args[:count]) else overload(*args)
+
+    return call

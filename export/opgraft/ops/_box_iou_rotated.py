@@ -1,10 +1,13 @@
 from torch import Tensor
 
 from ._binding import define
+from ._fx import fx_leaf
+from ._transforms import in_forward_mode, under_func_grad
 
 _overlap = define("box_iou_rotated")
 
 
+@fx_leaf
 def box_iou_rotated(
     bboxes1: Tensor,
     bboxes2: Tensor,
@@ -19,5 +22,8 @@ def box_iou_rotated(
     if mode not in ("iou", "iof"):
         raise ValueError(f"box_iou_rotated: expected mode to be 'iou' or 'iof', got {mode!r}")
     flags = int(mode == "iof"), int(aligned), int(clockwise)
-    output: Tensor = _overlap(bboxes1.detach(), bboxes2.detach(), *flags)
+    # Those modes take a detached result's derivative to be 0, so there the operator raises instead.
+    if not in_forward_mode(bboxes1) and not under_func_grad(bboxes1, bboxes2):
+        bboxes1, bboxes2 = bboxes1.detach(), bboxes2.detach()
+    output: Tensor = _overlap(bboxes1, bboxes2, *flags)
     return output.squeeze(1) if aligned else output

@@ -14,6 +14,7 @@ from ._arguments import (
     wide,
 )
 from ._binding import define
+from ._fx import fx_leaf
 
 _NAME = "deform_conv2d"
 # Backward takes as many images at a time as have their samples fit in this.
@@ -64,6 +65,7 @@ _from_columns = define("deform_conv2d_backward")
 _convolve = define(_NAME, _backward, saves=["input", "offset", "weight", "mask"])
 
 
+@fx_leaf
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,

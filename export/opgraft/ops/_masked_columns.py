@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._arguments import IntPair, pair, wide
 from ._binding import define
+from ._fx import fx_leaf
 
 
 def _cells(saved: Any, height: int, width: int, stride: int) -> tuple[Tensor, Tensor]:
@@ -41,6 +42,7 @@ _im2col = define("masked_im2col", _im2col_backward, saves=["rows", "cols"])
 _col2im = define("masked_col2im", _col2im_backward, saves=["rows", "cols"])
 
 
+@fx_leaf
 def masked_im2col(
     input: Tensor, rows: Tensor, cols: Tensor, kernel_size: IntPair, *, padding: IntPair = 0
 ) -> Tensor:
@@ -50,6 +52,7 @@ def masked_im2col(
     return columns
 
 
+@fx_leaf
 def masked_col2im(columns: Tensor, rows: Tensor, cols: Tensor, size: IntPair) -> Tensor:
     """An image [1, C, *size] of zeros, with `columns` [C, K] placed at K positions."""
     shape = pair("masked_col2im", "size", size)

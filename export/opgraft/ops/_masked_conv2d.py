@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._arguments import IntPair, autocast, in_layout_of, pair, runs_channels_last
 from ._binding import define
+from ._fx import fx_leaf
 
 _NAME = "masked_conv2d"
 
@@ -52,10 +53,15 @@ def conv_pads(
             f"{_NAME}: expected padding to be numbers, 'valid', or 'same' with stride 1, "
             f"got {padding!r} with stride {strides}"
         )
-    totals = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=False)]
+    # If a trace meets a kernel of another size, the mask no longer fits the output, and it raises.
+    kernel = (
+        [int(size) for size in weight.shape[2:]] if torch.jit.is_tracing() else weight.shape[2:]
+    )
+    totals = [step * (size - 1) for step, size in zip(dilations, kernel, strict=False)]
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
+@fx_leaf
 def masked_conv2d(
     input: Tensor,
     mask: Tensor,

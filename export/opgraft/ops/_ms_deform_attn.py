@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._arguments import as_reals, warn_of_atomics
 from ._binding import define
+from ._fx import fx_leaf
 
 _INPUTS = [
     "value",
@@ -25,6 +26,7 @@ gradients = define("ms_deform_attn_backward")
 _attend = define("ms_deform_attn", _backward, saves=_INPUTS)
 
 
+@fx_leaf
 def ms_deform_attn(
     value: Tensor,
     spatial_shapes: Tensor,

@@ -5,10 +5,12 @@ from torch import Tensor
 
 from ._arguments import as_reals
 from ._binding import define
+from ._fx import fx_leaf
 
 _BY_WIDTH = {4: define("nms_padded"), 5: define("nms_rotated_padded")}
 
 
+@fx_leaf
 def nms_padded(
     boxes: Tensor,
     scores: Tensor,
@@ -36,33 +38,45 @@ def nms_padded(
     if single := boxes.dim() == 2:
         tensors = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors]
     suppress = _BY_WIDTH[int(boxes.shape[-1])]
-    indices, count = suppress(*tensors, float(iou_threshold), float(score_threshold), max_output)
+    thresholds = iou_threshold, score_threshold
+    if not torch.jit.is_tracing():  # where a tensor is refused, and not frozen
+        thresholds = float(iou_threshold), float(score_threshold)
+    indices, count = suppress(*tensors, *thresholds, max_output)
     return (indices[0], count[0]) if single else (indices, count)
 
 
-def _require_boxes(name: str, boxes: Tensor, width: int) -> None:
+def _kept(
+    name: str,
+    width: int,
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None,
+) -> Tensor:
+    tracing = torch.jit.is_tracing()
     if boxes.dim() != 2 or boxes.shape[1] != width:
+        if not tracing and boxes.numel() == 0:  # as from torch.tensor([]); a trace would stay empty
+            return boxes.new_empty(0, dtype=torch.int64)
         raise ValueError(f"{name}: expected boxes of shape [N, {width}], got {list(boxes.shape)}")
-
-
-def _kept(boxes: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None) -> Tensor:
     indices, count = nms_padded(boxes, scores, iou_threshold, -1, labels=labels)
     # In a graph this is NonZero, which is how TensorRT takes a size that depends on data.
-    return indices[indices >= 0] if torch.compiler.is_compiling() else indices[: int(count)]
+    in_graph = tracing or torch.compiler.is_compiling()
+    return indices[indices >= 0] if in_graph else indices[: int(count)]
 
 
+@fx_leaf
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The indices of the kept boxes, by falling score and then rising index, as in torchvision."""
-    _require_boxes("nms", boxes, 4)
-    return _kept(boxes, scores, iou_threshold, None)
+    return _kept("nms", 4, boxes, scores, iou_threshold, None)
 
 
+@fx_leaf
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` in which a box suppresses only those with its number in `idxs`."""
-    _require_boxes("batched_nms", boxes, 4)
-    return _kept(boxes, scores, iou_threshold, idxs)
+    return _kept("batched_nms", 4, boxes, scores, iou_threshold, idxs)
 
 
+@fx_leaf
 def nms_rotated(
     dets: Tensor,
     scores: Tensor,
@@ -74,7 +88,8 @@ def nms_rotated(
 
     `dets` is [N, 5], as (cx, cy, w, h, radians). A box suppresses only those with its label.
     """
-    _require_boxes("nms_rotated", dets, 5)
-    boxes = dets if clockwise else torch.cat([dets[:, :4], -dets[:, 4:]], 1)
-    kept = _kept(boxes, scores, iou_threshold, labels)
+    if dets.dim() == 1 and dets.numel() == 0:
+        dets = dets.reshape(0, 5)
+    boxes = dets if clockwise or dets.dim() != 2 else torch.cat([dets[:, :4], -dets[:, 4:]], 1)
+    kept = _kept("nms_rotated", 5, boxes, scores, iou_threshold, labels)
     return torch.cat([dets[kept], scores[kept].unsqueeze(1)], 1), kept

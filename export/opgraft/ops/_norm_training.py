@@ -8,37 +8,48 @@ from torch import Tensor
 from ._arguments import wide
 from ._norm_ranks import Ranks
 from ._norm_stages import Layout, backward_data, backward_sums, moments, normalise
+from ._transforms import Whole, in_transform, no_forward_mode, under_func, update_buffer
+
+
+def _forward(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    layout: Layout,
+    activation: int,
+    ranks: Ranks | None,
+) -> tuple[Tensor, ...]:
+    """With `ranks`, two more results follow: whether any had data, and this one's share."""
+    mean, var, invstd, unbiased = moments(input, eps, *layout)
+    pooled: tuple[Tensor, ...] = ()
+    if ranks is not None:
+        count = input.numel() // max(mean.numel(), 1)
+        mean, var, unbiased, share, any_data = ranks.pool(mean, var, input.shape[0], count)
+        invstd, pooled = (var + eps).rsqrt(), (any_data, share)
+    output = normalise(input, residual, mean, var, weight, bias, eps, *layout, activation)
+    return output, mean, invstd, unbiased, *pooled
+
+
+def _save(ctx: Any, inputs: Any, outputs: Any) -> None:
+    """Keeps the input and two vectors, and the residual only if an activation follows it."""
+    input, residual, weight, bias, _, layout, activation, ranks = inputs
+    mean, invstd, share = outputs[1], outputs[2], None if ranks is None else outputs[-1]
+    ctx.save_for_backward(
+        input, mean, invstd, weight, bias, residual if activation else None, share
+    )
+    ctx.attrs, ctx.ranks = (*layout, activation), ranks
+    ctx.mark_non_differentiable(*outputs[1:])
+    ctx.set_materialize_grads(False)
 
 
 class _ByBatch(torch.autograd.Function):
-    """Keeps the input and two vectors, and the residual only if an activation follows it."""
-
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        layout: Layout,
-        activation: int,
-        ranks: Ranks | None,
-    ) -> tuple[Tensor | None, ...]:
-        mean, var, invstd, unbiased = moments(input, eps, *layout)
-        share = any_data = None
-        if ranks is not None:
-            count = input.numel() // max(mean.numel(), 1)
-            mean, var, unbiased, share, any_data = ranks.pool(mean, var, input.shape[0], count)
-            invstd = (var + eps).rsqrt()
-        output = normalise(input, residual, mean, var, weight, bias, eps, *layout, activation)
-        ctx.save_for_backward(
-            input, mean, invstd, weight, bias, residual if activation else None, share
-        )
-        ctx.attrs, ctx.ranks = (*layout, activation), ranks
-        ctx.mark_non_differentiable(mean, invstd, unbiased)
-        ctx.set_materialize_grads(False)
-        return output, mean, invstd, unbiased, any_data
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        outputs = _forward(*inputs)
+        _save(ctx, inputs, outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
@@ -60,6 +71,21 @@ class _ByBatch(torch.autograd.Function):
         return *(each if needed else None for each, needed in grads), None, None, None, None
 
 
+class _Transformable(_ByBatch):
+    """The form that `torch.func` needs. It is slower to call, and `torch.compile` refuses a jvp."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        return _forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise no_forward_mode("batch_norm")
+
+
 def _traced(
     input: Tensor,
     residual: Any,
@@ -74,7 +100,7 @@ def _traced(
     var, mean = torch.var_mean(input.to(wide(input.dtype)), axes, correction=0)
     output = normalise(input, residual, mean, var, weight, bias, eps, *layout, activation)
     count = input.numel() // mean.numel()
-    return output, mean, (var + eps).rsqrt(), var * count / torch.sym_max(count - 1, 1), None  # type: ignore[no-untyped-call, unused-ignore]
+    return output, mean, (var + eps).rsqrt(), var * count / torch.sym_max(count - 1, 1)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def by_batch(
@@ -97,13 +123,23 @@ def by_batch(
     ]
     arguments: Any = (layout.data(input), layout.data(residual), *affine, eps, layout, activation)
     if torch.compiler.is_exporting() and ranks is None:
-        output, mean, invstd, unbiased, any_data = _traced(*arguments)
+        results = _traced(*arguments)
+    elif in_transform(input, residual, *affine):
+        results = _Transformable.apply(*arguments[:5], Whole(layout), activation, ranks)
     else:
-        output, mean, invstd, unbiased, any_data = _ByBatch.apply(*arguments, ranks)
-    return layout.result(input, output), mean, invstd, unbiased, any_data
+        results = _ByBatch.apply(*arguments, ranks)
+    output, mean, invstd, unbiased, *pooled = results
+    return layout.result(input, output), mean, invstd, unbiased, pooled[0] if pooled else None
 
 
 def move_towards(running: Tensor, value: Tensor, factor: float | Tensor) -> None:
+    if under_func(value):
+        update_buffer(_move_towards, running, value, factor)
+    else:
+        _move_towards(running, value, factor)
+
+
+def _move_towards(running: Tensor, value: Tensor, factor: float | Tensor) -> None:
     with torch.no_grad():
         if running.dtype == value.dtype:
             running.lerp_(value, factor)

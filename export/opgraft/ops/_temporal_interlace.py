@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ._arguments import as_reals
 from ._binding import define
+from ._fx import fx_leaf
 
 
 def _backward(saved: Any, grad: Tensor) -> Any:
@@ -14,6 +15,7 @@ _gradients = define("temporal_interlace_backward")
 _interlace = define("temporal_interlace", _backward, saves=["input", "offset", "gate"])
 
 
+@fx_leaf
 def temporal_interlace(
     input: Tensor, offset: Tensor, gate: Tensor, *, channels: int | None = None
 ) -> Tensor:

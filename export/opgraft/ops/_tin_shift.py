@@ -3,6 +3,7 @@ from typing import Any
 from torch import Tensor
 
 from ._binding import define
+from ._fx import fx_leaf
 
 
 def _backward(saved: Any, grad: Tensor) -> list[Tensor]:
@@ -12,6 +13,7 @@ def _backward(saved: Any, grad: Tensor) -> list[Tensor]:
 _tin_shift = define("tin_shift", _backward, saves=["shift"])
 
 
+@fx_leaf
 def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
     """Moves groups of channels along time, filling with zeros.
 

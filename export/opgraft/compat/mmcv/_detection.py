@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ... import ops
 from ...ops import _deform_conv2d, _ms_deform_attn
+from ...ops._arguments import wide
 from ._functions import fill
 
 
@@ -89,6 +90,24 @@ def _convolve(
     return output
 
 
+def _on_the_border(offset: Tensor, weight: Tensor, settings: list[Any]) -> Tensor:
+    """Which offsets belong to a sample at exactly row -1 or column -1."""
+    strides, pads, dilations = settings[:3]
+    moves = offset.unflatten(1, (-1, *weight.shape[2:], 2))  # [N, G, kh, kw, 2, Ho, Wo]
+
+    def to_border(axis: int) -> Tensor:
+        """The offset that takes each tap at each output there."""
+        taps = torch.arange(weight.shape[2 + axis], device=offset.device) * dilations[axis]
+        cells = torch.arange(offset.shape[2 + axis], device=offset.device) * strides[axis]
+        return pads[axis] - 1 - taps[:, None] - cells
+
+    def reaches(axis: int, border: Tensor) -> Tensor:
+        return moves.select(4, axis).to(wide(offset.dtype)) == border
+
+    found = reaches(0, to_border(0)[:, None, :, None]) | reaches(1, to_border(1)[:, None])
+    return found.unsqueeze(4).expand_as(moves).flatten(1, 4)
+
+
 def _gradients(
     input: Tensor,
     offset: Tensor,
@@ -97,10 +116,12 @@ def _gradients(
     grad: Tensor,
     settings: list[Any],
 ) -> list[Tensor]:
-    grad_input, *rest = _deform_conv2d.gradients(
+    grad_input, grad_offset, *rest = _deform_conv2d.gradients(
         input.movedim(1, -1), offset, weight, mask, grad.movedim(1, -1), *settings
     )
-    return [grad_input.movedim(-1, 1), *rest]
+    # There mmcv takes the slope outside the image, and our kernel, as torchvision's, that inside.
+    grad_offset = grad_offset.masked_fill(_on_the_border(offset, weight, settings), 0)
+    return [grad_input.movedim(-1, 1), grad_offset, *rest]
 
 
 def deform_conv_forward(
