@@ -36,17 +36,21 @@ class Outcome:
     calls: Counter
 
 
-def rewritten(model, *inputs, dynamic=None, other=None):
-    model = randomise(model).eval()
+def captured(model, *inputs, dynamic=None):
+    return functional(capture(model, inputs, None, dynamic and (tuple(dynamic),)).program)
+
+
+def rewritten(model, *inputs, dynamic=None, other=None, keep_statistics=False):
+    model = (model if keep_statistics else randomise(model)).eval()
     state = copy.deepcopy(model.state_dict())
-    program = functional(capture(model, inputs, None, dynamic and (tuple(dynamic),)).program)
+    program = captured(model, *inputs, dynamic=dynamic)
     done, missed = rewrite(program)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
     for each in filter(None, (inputs, other)):
         results = (tree_leaves(f(*copy.deepcopy(each))) for f in (program.module(), model))
         for got, want in zip(*results, strict=True):
             assert got.dtype == want.dtype
-            assert_close(got, want)
+            assert_close(got, want, None if got.is_floating_point() else 0)
     calls = Counter(getattr(node.target, "_opname", None) for node in program.graph.nodes)
     return Outcome(
         [f.detail for f in done], [f.detail for f in missed], [f.module for f in done], calls

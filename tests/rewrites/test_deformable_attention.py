@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opgraft
+from opgraft.graph._rewrites import rewrite
 
-from .common import Model, assert_left, rewritten
+from ..support.case import assert_close
+from .common import Model, assert_left, captured, rewritten
 
 LEVELS = [(4, 6), (3, 2), (1, 2)]
 
@@ -156,3 +158,28 @@ def test_hugging_face(family):
         )
 
     assert outcome(call).done == ["3 levels of 2 points in one node"]
+
+
+def test_float64_is_a_near_miss():
+    assert_left(outcome(attend, *(each.double() for each in example())), "float64")
+
+
+def test_a_sum_over_everything_is_not_attention():
+    def total(value, locations, weights):
+        image = value.permute(0, 2, 3, 1).reshape(1, 3, 4, 6)
+        return by_hand([image], [locations.view(1, 5, 1, 2)], weights.view(1, 1, 5, 1), None)
+
+    found = outcome(total, *example(LEVELS[:1], batch=1, heads=1, points=1))
+    assert_left(found, "not over levels and points")
+
+
+def test_a_16_bit_grid_keeps_its_precision():
+    """Near the middle, float16 resolves a grid far better than a location from 0 to 1."""
+    levels = [(1, 2000)]
+    value, grid, weights = (each.half() for each in example(levels))
+    grid = (grid - 0.5) / 50
+    model = Model(lambda _, *x: attend(*x, levels, spelling=1))
+    program = captured(model, value, grid, weights)
+    assert len(rewrite(program)[0]) == 1
+    exact = model(value.double(), grid.double(), weights.double())
+    assert_close(program.module()(value, grid, weights), exact)

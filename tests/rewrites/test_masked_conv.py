@@ -7,7 +7,18 @@ from torch import nn
 
 from .common import Model, assert_left, rewritten
 
+
+def assign(y, index, fill=0):
+    y[index] = fill
+    return y
+
+
 SPELLINGS = {
+    "assigned": lambda y, s: assign(y, (s < 0).expand_as(y)),
+    "assigned by plane": lambda y, s: assign(y, (slice(None), slice(None), s[0, 0] < 0)),
+    "assigned by a repeat": lambda y, s: assign(y, ~(s > 0).repeat(1, y.shape[1], 1, 1)),
+    "repeated": lambda y, s: y * (s > 0).float().repeat(1, y.shape[1], 1, 1),
+    "interleaved": lambda y, s: y * (1 - (s > 0).float().repeat_interleave(y.shape[1], 1)),
     "times bool": lambda y, s: y * (s > 0),
     "bool times": lambda y, s: (s > 0).float() * y,
     "in place": lambda y, s: y.mul_((s > 0).type_as(y)),
@@ -73,7 +84,19 @@ def test_after_a_folded_norm_and_with_shared_weights():
             ),
             "not provably",
         ),
+        (lambda m, x, s: m.conv(x) * s.repeat(1, 4, 1, 1), "not provably 0 or 1"),
         (lambda m, x, s: m.conv(x) * (x > 0), "differs between channels"),
+        (lambda m, x, s: m.conv(x) * (x[:, :2] > 0).repeat(1, 2, 1, 1), "differs between channels"),
+        (lambda m, x, s: m.conv(x) * (s[..., :3] > 0).repeat(1, 4, 1, 2), "between channels"),
+        (lambda m, x, s: assign(m.conv(x), x > 0), "differs between channels"),
+        (lambda m, x, s: assign(m.conv(x), x[:, :, 0, 0] > 0), "does not index the height"),
+        (lambda m, x, s: assign(m.conv(x).permute(0, 2, 3, 1), s[:, 0] > 0), "rearranged"),
+        (lambda m, x, s: assign(m.conv(x), (s > 0).expand_as(x), 1), None),
+        (lambda m, x, s: m.conv(x).index_put([(s > 0).expand_as(x)], x.new_zeros(()), True), None),
+        (
+            lambda m, x, s: m.conv(x) * (s > 0).half().view(torch.bfloat16).float(),
+            "not provably 0 or 1",
+        ),
         (lambda m, x, s: ((y := m.conv(x)) * (s > 0), y), "second user"),
         (lambda m, x, s: (y := m.conv(x)) * (y[:, :1] > 0), "second user"),
         (lambda m, x, s: m.depthwise(x) * (s > 0), "too narrow"),
@@ -86,3 +109,38 @@ def test_after_a_folded_norm_and_with_shared_weights():
 def test_near_misses(function, reason):
     model = Model(function, conv=nn.Conv2d(4, 4, 1), depthwise=nn.Conv2d(4, 4, 1, groups=4))
     assert_left(rewritten(model, X, SCORE), reason)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1, 1, 1), (5, 6)])
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_gain_of_one_is_no_mask(shape, learned):
+    model = Model(
+        lambda m, x: m.conv(x) * m.gain, conv=nn.Conv2d(4, 3, 1 if shape[1:] == (6,) else (5, 6))
+    )
+    model.gain = nn.Parameter(torch.ones(shape)) if learned else torch.ones(shape)
+    assert_left(rewritten(model, X), "not provably 0 or 1")
+
+
+def test_parameters_prove_nothing():
+    def model(function):
+        made = Model(function, conv=nn.Conv2d(4, 3, 1))
+        made.pattern, made.token = nn.Parameter(torch.eye(5, 6)), nn.Parameter(torch.zeros(3, 1, 1))
+        return made
+
+    assert_left(rewritten(model(lambda m, x: m.conv(x) * m.pattern), X), "not provably 0 or 1")
+    assert_left(rewritten(model(lambda m, x: m.conv(x).where(x[:, :1] > 0, m.token)), X))
+
+
+def test_a_scalar_mask_on_one_pixel():
+    model = Model(lambda m, x: m.conv(x) * (x.sum() > 0), conv=nn.Conv2d(4, 3, (5, 6)))
+    assert rewritten(model, X.abs(), other=(-X.abs(),)).calls["masked_conv2d"] == 1
+
+
+def test_a_plane_that_is_one_pixel_only_in_the_example():
+    model = Model(lambda m, x: m.conv(x) * (x.mean((1, 2, 3), True) > 0), conv=nn.Conv2d(4, 3, 1))
+    assert_left(rewritten(model, X[..., :1, :1].clone(), dynamic=[{2: "h", 3: "w"}], other=(X,)))
+
+
+def test_float64_is_a_near_miss():
+    model = Model(lambda m, x: m.conv(x) * (x[:, :1] > 0), conv=nn.Conv2d(4, 3, 1).double())
+    assert_left(rewritten(model, X.double()), "does not compute in float64")

@@ -54,6 +54,12 @@ SPELLINGS = {
     ),
     "textbook": by_hand(textbook),
     "in place": by_hand(in_place),
+    "addcmul": by_hand(lambda x, w, b, *_: torch.addcmul(*column(b), x, *column(w))),
+    "addcmul of a difference": by_hand(
+        lambda x, w, b, mean, _: torch.addcmul(*column(b, w), x - column(mean)[0], value=-2)
+    ),
+    "addcdiv": by_hand(lambda x, w, b, *_: torch.addcdiv(*column(b), x, *column(w), value=3)),
+    "rsub": by_hand(lambda x, w, *_: torch.rsub(x * column(w)[0], *column(w), alpha=2)),
     "subtracted": by_hand(lambda x, w, b, *_: column(b)[0] - x * column(w)[0]),
 }
 
@@ -129,6 +135,10 @@ def overflowing():
         (lambda m, x: m.conv(x) * m.scale, None),
         (lambda m, x: m.conv(x) * m.plane + m.plane, "not provably 0 or 1"),
         (lambda m, x: m.scale / m.conv(x).exp() + m.scale, None),
+        (lambda m, x: torch.addcmul(m.scale, m.conv(x), x), None),
+        (lambda m, x: torch.addcmul(y := m.conv(x), y, m.scale) + m.scale, None),
+        (lambda m, x: torch.addcdiv(m.scale, m.scale, m.conv(x).exp()), None),
+        (lambda m, x: (m.conv(x) * m.scale).half().float() + m.scale, None),
         (lambda m, x: m.ours(m.conv(x)), None),
     ],
 )
@@ -181,3 +191,12 @@ def test_beside_a_convolution_it_stays_standard():
     assert rewritten(block(DetrFrozenBatchNorm2d), X).done == [
         "written as one standard BatchNormalization"
     ]
+
+
+def test_a_lone_addcmul_is_rewritten_or_noted():
+    assert rewritten(SPELLINGS["addcmul"](4), X).done == [
+        "written as one standard BatchNormalization"
+    ]
+    assert_left(rewritten(SPELLINGS["addcmul"](4).half(), X.half()), "not in float32")
+    last = by_hand(lambda x, w, b, *_: torch.addcmul(b, x, w))(6)
+    assert_left(rewritten(last, X), "not the second axis")

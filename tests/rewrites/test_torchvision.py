@@ -7,7 +7,7 @@ from opgraft.graph._lower import functional
 from opgraft.graph._rewrites import rewrite
 
 from ..cases import nms
-from .common import Model
+from .common import Model, assert_left, rewritten
 
 
 @pytest.mark.parametrize("modulated", [False, True])
@@ -54,3 +54,25 @@ def test_a_negative_threshold_is_left():
     model = Model(lambda _, boxes, scores: torchvision.ops.nms(boxes, scores, -1.0))
     done, (missed,) = rewrite(functional(torch.export.export(model, detections()[:2])))
     assert (done, missed.detail) == ([], "the IoU threshold is not a constant of at least 0")
+
+
+def suppressing(threshold):
+    return Model(lambda _, boxes, scores: torchvision.ops.nms(boxes, scores, threshold))
+
+
+@pytest.mark.parametrize("tenths", [3, 5, 7])
+def test_an_overlap_that_equals_the_threshold(tenths):
+    """As a float32, 0.3 is rounded up, 0.5 is exact and 0.7 is rounded down."""
+    boxes = torch.tensor([[0.0, 0, 10, 1], [0, 0, tenths, 1], [20, 0, 30, 1]])
+    assert rewritten(suppressing(tenths / 10), boxes, torch.tensor([2.0, 1, 0])).calls["nms_padded"]
+
+
+def test_scores_that_are_not_finite():
+    boxes, scores, _ = detections()
+    scores[7], scores[20] = torch.nan, -torch.inf
+    assert rewritten(suppressing(0.9), boxes, scores).calls["nms_padded"]
+
+
+def test_float64_is_a_near_miss():
+    boxes, scores, _ = detections()
+    assert_left(rewritten(suppressing(0.5), boxes.double(), scores.double()), "float64")

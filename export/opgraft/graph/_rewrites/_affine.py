@@ -1,13 +1,27 @@
 """Reads a run of nodes as one norm with constant parameters, however it is spelled."""
 
+import functools
 import operator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ._graph import CASTS, Graph, arguments, aten, is_tensor, kind, only_user, same, users, value
+from ._graph import Graph
+from ._nodes import (
+    CASTS,
+    arguments,
+    aten,
+    is_static,
+    is_tensor,
+    kind,
+    only_user,
+    same,
+    users,
+    value,
+)
 
 BATCH_NORMS = {
     aten.batch_norm,
@@ -17,6 +31,8 @@ BATCH_NORMS = {
     aten._native_batch_norm_legit_no_training,
     aten._batch_norm_no_update,
 }
+_COPIES = CASTS | {aten.clone, aten.contiguous, aten.alias, aten.detach}
+_ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.addcmul, aten.addcdiv}
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,8 @@ class Affine:
     centre: Tensor = torch.zeros((), dtype=torch.float64)  # noqa: RUF009
     scale: Tensor = torch.ones((), dtype=torch.float64)  # noqa: RUF009
     bias: Tensor = torch.zeros((), dtype=torch.float64)  # noqa: RUF009
+    # The map as far as each intermediate whose values are taken to be of the order of 1.
+    stages: tuple["Affine", ...] = ()
 
     @property
     def is_norm(self) -> bool:
@@ -42,8 +60,18 @@ class Affine:
             for each in torch.broadcast_tensors(self.centre, self.scale, self.bias)
         ]
 
+    @property
+    def _is_scaled(self) -> bool:
+        return bool(self.scale.dim() > 0 or self.scale != 1)
+
+    def at(self, source: Tensor) -> Tensor:
+        return (source - self.centre) * self.scale + self.bias
+
+    def staged(self) -> "Affine":
+        return replace(self, stages=(*self.stages, self)) if self._is_scaled else self
+
     def plus(self, term: Tensor) -> "Affine":
-        if self.scale.dim() == 0 and self.scale == 1:  # a mean is kept apart, for accuracy
+        if not self._is_scaled:  # a mean is kept apart, for accuracy
             return replace(self, centre=self.centre - term)
         return replace(self, bias=self.bias + term)
 
@@ -82,7 +110,7 @@ def _through_batch_norm(graph: Graph, affine: Affine, norm: Node) -> Affine | No
     ):
         return None
     affine = affine.plus(-_double(graph, args["running_mean"]))
-    affine = affine.times((_double(graph, args["running_var"]) + args["eps"]).rsqrt())
+    affine = affine.times((_double(graph, args["running_var"]) + args["eps"]).rsqrt()).staged()
     if args["weight"] is not None:
         affine = affine.times(_double(graph, args["weight"]))
     if args["bias"] is not None:
@@ -90,31 +118,52 @@ def _through_batch_norm(graph: Graph, affine: Affine, norm: Node) -> Affine | No
     return replace(affine, result=result, axis=1)
 
 
+def _steps(node: Node, data: Node) -> list[tuple[str, tuple[Any, ...]]] | None:
+    """The node as operations on `data`, in order. Each is by the product of its operands."""
+    args, operation = arguments(node), kind(node)
+    if operation in (aten.addcmul, aten.addcdiv):
+        term, first, second = args["self"], args["tensor1"], args["tensor2"]
+        if operation == aten.addcmul and second is data:
+            first, second = second, first
+        scaling = "times" if operation == aten.addcmul else "over"
+        steps = [(scaling, (second,)), ("times", (args["value"],)), ("plus", (term,))]
+        return steps if first is data else None
+    first, second = args["self"], args["other"]
+    if operation == aten.mul:
+        return [("times", (second if first is data else first,))]
+    if operation == aten.div:
+        return [("over", (second,))] if first is data and not args.get("rounding_mode") else None
+    if operation == aten.rsub:
+        first, second = second, first
+    factors = (args["alpha"], 1 if operation == aten.add else -1)
+    if first is data:
+        return [("plus", (second, *factors))]
+    return [("times", factors), ("plus", (first,))]
+
+
 def _through_arithmetic(graph: Graph, affine: Affine, node: Node) -> Affine | None:
-    args, data = arguments(node), affine.result
-    first = args["self"] is data
-    other = args["other"] if first else args["self"]
-    if (
-        not graph.is_constant(other)
-        or args.get("rounding_mode")
-        or (kind(node) == aten.div and not first)
-    ):
+    if (steps := _steps(node, affine.result)) is None:
         return None
-    if is_tensor(other) and sum(size != 1 for size in value(other).shape) > 1:
-        return None
-    operand = _double(graph, other)
-    if operand.numel() > 1:
-        axis = value(data).dim() - operand.dim() + operand.shape.index(operand.numel())
-        if affine.axis not in (None, axis):
+    rank = value(node).dim()
+    for operation, operands in steps:
+        if not all(map(graph.is_constant, operands)):
             return None
-        affine = replace(affine, axis=axis)
-    affine, operand = replace(affine, result=node), operand.squeeze()
-    if kind(node) in (aten.mul, aten.div):
-        return affine.times(operand if kind(node) == aten.mul else 1 / operand)
-    factor = torch.tensor(
-        args["alpha"] * (1 if kind(node) == aten.add else -1), dtype=torch.float64
-    )
-    return affine.plus(operand * factor) if first else affine.times(factor).plus(operand)
+        for operand in filter(is_tensor, operands):
+            if not is_static(operand):
+                return None
+            shape = value(operand).shape
+            axes = {rank - len(shape) + axis for axis, size in enumerate(shape) if size != 1}
+            if affine.axis is not None:
+                axes.add(affine.axis)
+            if len(axes) > 1:
+                return None
+            affine = replace(affine, axis=next(iter(axes), None))
+        number = functools.reduce(torch.mul, [_double(graph, each).squeeze() for each in operands])
+        if operation == "plus":
+            affine = affine.plus(number)
+        else:
+            affine = affine.times(number if operation == "times" else 1 / number)
+    return replace(affine, result=node).staged()
 
 
 def extend(graph: Graph, affine: Affine, node: Node) -> Affine | None:
@@ -128,10 +177,12 @@ def extend(graph: Graph, affine: Affine, node: Node) -> Affine | None:
         or not same(value(node).shape, data.shape)
     ):
         return None
-    elif kind(node) in (aten.add, aten.sub, aten.mul, aten.div):
+    elif kind(node) in _ARITHMETIC:
         longer = _through_arithmetic(graph, affine, node)
     elif (
-        kind(node) in CASTS and node.args[0] is affine.result and value(node).device == data.device
+        kind(node) in _COPIES
+        and node.args[0] is affine.result
+        and value(node).device == data.device
     ):
         longer = replace(affine, result=node)
     return longer and replace(longer, nodes=(*affine.nodes, node))

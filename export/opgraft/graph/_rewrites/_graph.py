@@ -1,7 +1,10 @@
 """What rules read and edit a captured graph with."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,106 +12,86 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.operator_schemas import get_signature_for_torch_op
 
+from ..._errors import summary
 from .._report import Finding
+from ._nodes import (
+    CASTS,
+    CONVOLUTIONS,
+    FACTORIES,
+    RESHAPES,
+    ancestors,
+    arguments,
+    aten,
+    escapes,
+    has_size_from_data,
+    is_static,
+    is_tensor,
+    kind,
+    module_of,
+    only_user,
+    same,
+    sizes,
+    users,
+    value,
+)
 
-aten = torch.ops.aten
+__all__ = [
+    "CASTS",
+    "CONVOLUTIONS",
+    "FACTORIES",
+    "RESHAPES",
+    "Graph",
+    "Miss",
+    "ancestors",
+    "arguments",
+    "aten",
+    "escapes",
+    "failure",
+    "has_size_from_data",
+    "is_static",
+    "is_tensor",
+    "kind",
+    "module_of",
+    "only_user",
+    "require_dtype",
+    "same",
+    "sizes",
+    "users",
+    "value",
+]
 
-RESHAPES = {
-    *(aten.view, aten.reshape, aten._unsafe_view, aten.view_as, aten.reshape_as, aten.flatten),
-    *(aten.unflatten, aten.squeeze, aten.unsqueeze, aten.clone, aten.contiguous, aten.alias),
-    aten.detach,
-}
-CASTS = {aten.to, aten._to_copy, aten.type_as}
-CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.conv3d}
-# These read only the shape and dtype of their tensor, if they have one.
-FACTORIES = {
-    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.full, aten.full_like, aten.new_full),
-    *(aten.ones, aten.ones_like, aten.new_ones, aten.arange, aten.scalar_tensor),
-}
+_log = logging.getLogger("opgraft")
+
+# Those that our nodes take in a file.
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _VIEWS = {aten.view, aten.reshape, aten.unflatten, aten.flatten, aten.slice, aten.select}
 _UNSET = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
-_SHAPE_READS = {aten.sym_size, aten.sym_numel, aten._assert_tensor_metadata}
-_LIKE_SECOND = {aten.type_as, aten.view_as, aten.reshape_as, aten.expand_as}
 
 
-def kind(node: Any) -> Any:
-    """The operator that a node calls, whichever overload it is, or None."""
-    return getattr(getattr(node, "target", None), "overloadpacket", None)
+class Miss(Exception):
+    """Why a rule leaves a place alone. `Graph.attempt` notes it."""
 
 
-def value(node: Node) -> Any:
-    """A tensor with the node's shape and dtype, and no data."""
-    return node.meta.get("val")
+def require_dtype(node: Node) -> None:
+    if (dtype := value(node).dtype) not in _DTYPES:
+        raise Miss(f"our node does not compute in {str(dtype).removeprefix('torch.')}")
 
 
-def is_tensor(node: Any) -> bool:
-    return isinstance(node, Node) and isinstance(value(node), Tensor)
+def failure(error: Exception) -> str:
+    """The near miss for an error in a rule."""
+    _log.debug("A rewrite rule failed", exc_info=error)
+    return f"the rule could not handle it ({type(error).__name__}: {summary(error)})"
 
 
-def arguments(node: Node) -> dict[str, Any]:
-    """Every argument by name, with defaults filled in."""
-    operator: Any = node.target
-    schemas: Any = get_signature_for_torch_op(operator, return_schemas=True)[1]
-    found = {argument.name: argument.default_value for argument in schemas[0].arguments}
-    return found | dict(zip(found, node.args, strict=False)) | dict(node.kwargs)
-
-
-def users(node: Node) -> list[Node]:
-    """Those that read the node's values, and not only its shape."""
-    return [
-        user
-        for user in node.users
-        if kind(user) not in _SHAPE_READS | FACTORIES
-        and not (kind(user) in _LIKE_SECOND and user.args[0] is not node)
-    ]
-
-
-def only_user(node: Node) -> Node | None:
-    found = users(node)
-    return found[0] if len(found) == 1 else None
-
-
-def _asserted_zero(number: Any) -> bool:
-    """Sizes that come from data are tied to each other only by the graph's assertions."""
-    if not isinstance(number, torch.SymInt):
-        return False
-    sizes: Any = number.node.shape_env
-    asserts = itertools.chain(*sizes.deferred_runtime_asserts.values())
-    facts = [each.expr for each in asserts if each.expr.is_Equality]
-    known = {fact.lhs: fact.rhs for fact in facts if fact.lhs.is_Symbol}
-    gap, *zeros = (
-        each.xreplace(known).expand()
-        for each in (number.node.expr, *(fact.lhs - fact.rhs for fact in facts))
-    )
-    return bool(gap == 0 or gap in zeros or -gap in zeros)
-
-
-def same(first: Iterable[Any], second: Iterable[Any]) -> bool:
-    """Whether two shapes are equal for every input. It adds no guard."""
-    first, second = list(first), list(second)
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(
-        statically_known_true(a == b) or _asserted_zero(a - b) for a, b in pairs
-    )
-
-
-def ancestors(node: Node, inside: Callable[[Node], bool]) -> set[Node]:
-    """`node`, and all that it comes from through nodes that are `inside`."""
-    found, pending = {node}, [node]
-    while pending:
-        for source in pending.pop().all_input_nodes:
-            if source not in found and inside(source):
-                found.add(source)
-                pending.append(source)
-    return found
-
-
-def escapes(region: Collection[Node], result: Node) -> bool:
-    """Whether anything outside reads an intermediate of the region."""
-    return any(user not in region for node in region if node is not result for user in users(node))
+def _copied_whole(node: Node) -> Node | None:
+    """The tensor that `x[:]` reads, or that `x[:] = y` writes."""
+    if kind(node) not in (aten.slice, aten.slice_scatter):
+        return None
+    args = arguments(node)
+    whole = args["start"] in (None, 0) and args["end"] in (None, sys.maxsize) and args["step"] == 1
+    source: Node = args.get("src", args["self"])
+    return source if whole and value(source).dtype == value(node).dtype else None
 
 
 class Graph:
@@ -121,17 +104,19 @@ class Graph:
         placeholders = self._graph.find_nodes(op="placeholder")
         self._specs = dict(zip(placeholders, signature.input_specs, strict=True))
         self._first_input = next(
-            (node for node, spec in self._specs.items() if spec.kind == InputKind.USER_INPUT), None
+            node
+            for node in self._graph.nodes
+            if node not in self._specs or self._specs[node].kind == InputKind.USER_INPUT
         )
         self._fake_mode: Any = next(
             (value(node).fake_mode for node in self._graph.nodes if is_tensor(node)), None
         )
-        self._added: dict[str, Tensor] = {}
+        self._added: dict[str, Node] = {}
 
-        self._merge_repeated_views()
+        self._simplify_views()
 
         stored = {**program.state_dict, **program.constants}
-        written = set(signature.buffers_to_mutate.values())
+        written = {spec.target for spec in signature.output_specs}
         self._stored = {
             node: stored[spec.target].detach()
             for node, spec in self._specs.items()
@@ -140,21 +125,42 @@ class Graph:
             and torch.is_tensor(stored.get(spec.target))
         }
         self._constant = set(self._stored)
+        self._learned = {
+            node for node in self._stored if self._specs[node].kind == InputKind.PARAMETER
+        }
         for node in self._graph.nodes:
             repeatable = torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
             pure = node.op == "call_function" and repeatable and kind(node) not in _UNSET
             if pure and self._constant.issuperset(node.all_input_nodes):
                 self._constant.add(node)
+                if any(node in users(each) for each in self._learned & {*node.all_input_nodes}):
+                    self._learned.add(node)
 
-    def _merge_repeated_views(self) -> None:
-        """Removing in-place operators makes a view afresh for each of its uses."""
+    def _simplify_views(self) -> None:
+        """Removing in-place operators makes a view afresh for each of its uses.
+
+        Indexing also leaves a slice for each `:` that stands for a dynamic dimension.
+        """
         seen: dict[str, Node] = {}
+        outputs = set(self._graph.find_nodes(op="output")[0].all_input_nodes)
         for node in self.nodes():
-            if kind(node) in _VIEWS and all(user.op != "output" for user in node.users):
+            if source := _copied_whole(node):
+                if node not in outputs:
+                    self._redirect(node, source)
+                elif source not in outputs and source.op == "call_function":
+                    self._redirect(node, source)
+                    outputs.add(source)
+            elif kind(node) in _VIEWS and node not in outputs:
                 node.replace_all_uses_with(
                     seen.setdefault(repr((node.target, node.args, node.kwargs)), node)
                 )
         self.prune()
+
+    def _redirect(self, old: Node, new: Node) -> None:
+        if any(user.op == "output" for user in old.replace_all_uses_with(new)):
+            for spec in self._program.graph_signature.output_specs:
+                if spec.arg.name == old.name:
+                    spec.arg.name = new.name
 
     def nodes(self) -> list[Node]:
         return [node for node in self._graph.nodes if node.op == "call_function"]
@@ -162,26 +168,36 @@ class Graph:
     def is_constant(self, argument: Any) -> bool:
         return not isinstance(argument, Node) or argument in self._constant
 
+    def is_learned(self, argument: Any) -> bool:
+        """Whether a constant comes from a parameter, and so could have had any value."""
+        return isinstance(argument, Node) and argument in self._learned
+
     def constant(self, argument: Any) -> Any:
         """The value of an argument that `is_constant`."""
-        if not isinstance(argument, Node):
-            return argument
-        if argument in self._stored:
-            return self._stored[argument]
-        args, kwargs = map_arg((argument.args, argument.kwargs), self.constant)
-        return argument.target(*args, **kwargs)  # type: ignore[operator]
+        known: dict[Node, Any] = {}
+
+        def evaluate(node: Node) -> Any:
+            if node in self._stored:
+                return self._stored[node]
+            if node not in known:
+                args, kwargs = map_arg((node.args, node.kwargs), evaluate)
+                known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            return known[node]
+
+        return evaluate(argument) if isinstance(argument, Node) else argument
 
     def add_constant(self, beside: Node, role: str, tensor: Tensor) -> Node:
         """Named after `beside`'s module. The model's own tensors are never written to."""
         name = wanted = f"{module_of(beside) or beside.name}.{role}".replace(".", "_")
-        while name in self._added:
-            name = f"{wanted}_{len(self._added)}"
+        numbers = itertools.count(len(self._added))
+        while name in self._added or name in self._program.constants:
+            name = f"{wanted}_{next(numbers)}"
         with self._graph.inserting_before(self._first_input):
             node: Node = self._graph.placeholder(f"c_{name}")
         node.target = node.name
         node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
         self._specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), name)
-        self._added[name] = self._stored[node] = tensor
+        self._added[name], self._stored[node] = node, tensor
         self._constant.add(node)
         return node
 
@@ -198,7 +214,9 @@ class Graph:
                 node.meta = dict(like.meta)
                 return node
             fake_args, fake_kwargs = map_arg((args, kwargs), value)
-            with self._fake_mode:
+            # A guard would tie the file to the example's sizes.
+            shapes = self._fake_mode.shape_env
+            with self._fake_mode, shapes.suppress_guards() if shapes else nullcontext():
                 node.meta["val"] = operator(*fake_args, **fake_kwargs)
             node.meta["nn_module_stack"] = (module or before).meta.get("nn_module_stack", {})
             return node
@@ -218,14 +236,27 @@ class Graph:
         raise LookupError(f"no node before {before} has the size {size}")
 
     def replace(self, old: Node, new: Node, what: str, module: Node | None = None) -> None:
-        old.replace_all_uses_with(new)
-        for spec in self._program.graph_signature.output_specs if new.users else ():
-            if spec.arg.name == old.name:
-                spec.arg.name = new.name
+        before, after = value(old), value(new)
+        if (before.dtype, before.dim()) != (after.dtype, after.dim()):
+            raise Miss("our node's result would differ in dtype or rank")
+        self._redirect(old, new)
         self.rewrites.append(Finding(self.rule, module_of(module or old), what))
 
     def miss(self, node: Node, reason: str) -> None:
         self.near_misses.append(Finding(self.rule, module_of(node), reason))
+
+    @contextmanager
+    def attempt(self, node: Node) -> Iterator[None]:
+        """Work on one place, with `replace` as its last step. An error becomes a near miss.
+
+        What the work has added until then has no user, and is pruned.
+        """
+        try:
+            yield
+        except Miss as miss:
+            self.miss(node, str(miss))
+        except Exception as error:
+            self.miss(node, failure(error))
 
     def prune(self) -> None:
         for node in reversed(self.nodes()):
@@ -233,25 +264,18 @@ class Graph:
             if idle and not node.users:
                 self._graph.erase_node(node)
 
+    def check(self) -> None:
+        """Raises if an edit has broken the graph."""
+        self._graph.lint()
+
     def finish(self) -> None:
         program = self._program
         for node in self._graph.find_nodes(op="call_function", target=aten.view.default):
             node.target = aten.reshape.default  # a new node's strides may not be the old one's
-        placeholders = self._graph.find_nodes(op="placeholder")
+        used = {name: node for name, node in self._added.items() if node.users}
+        for name in self._added.keys() - used.keys():
+            self._graph.erase_node(self._added[name])
+        placeholders = (node for node in self._graph.nodes if node.op == "placeholder")
         program.graph_signature.input_specs = [self._specs[node] for node in placeholders]
-        program.constants.update(self._added)
         program.graph_module.recompile()
-
-
-def module_of(node: Node) -> str:
-    """The path of the innermost module that made the node. The root's is empty."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    return str(stack[-1][0]) if stack else ""
-
-
-def sizes(emit: Callable[..., Node], node: Node) -> list[Any]:
-    """A node's shape, as arguments for new nodes."""
-    shape = enumerate(value(node).shape)
-    return [
-        size if type(size) is int else emit(aten.sym_size.int, node, axis) for axis, size in shape
-    ]
+        program.constants.update({name: self._stored[node] for name, node in used.items()})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.fx import Node
 
-from ._graph import RESHAPES, arguments, aten, kind, same, value
+from ._nodes import RESHAPES, arguments, aten, kind, same, value
 
 MOVES = RESHAPES | {aten.transpose, aten.permute, aten.movedim, aten.moveaxis, aten.swapaxes}
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ._graph import Graph, arguments, aten, is_tensor, kind, only_user, same, users, value
+from ._graph import Graph, Miss, require_dtype
 from ._layout import MOVES, Axis, Cut, Narrow, axes, grouped, names, source_of, step
+from ._nodes import arguments, aten, is_tensor, kind, only_user, same, users, value
 
 NAME = "deformable attention"
 
@@ -21,10 +22,6 @@ _SETTINGS = {
     "padding_mode": "the padding is not zeros",
     "align_corners": "it samples with align_corners=True",
 }
-
-
-class _Miss(Exception):
-    pass
 
 
 @dataclass
@@ -96,7 +93,7 @@ def _find_locations(samplers: list[Node]) -> tuple[Node, bool, dict[str, Any]]:
             return cut_axes[1:] if one_level else None
 
         chain = _history(
-            sampler.all_input_nodes[1], lambda node: source_of(node) or _locations_of(node)
+            arguments(sampler)["grid"], lambda node: source_of(node) or _locations_of(node)
         )
         found.append({})
         for index, node in enumerate(chain):
@@ -119,7 +116,7 @@ def _find_locations(samplers: list[Node]) -> tuple[Node, bool, dict[str, Any]]:
     for node, (rescaled, sizes) in found[0].items():
         if all(node in each and each[node][0] == rescaled for each in found):
             return node, rescaled, sizes
-    raise _Miss("its grids are not the levels of one [B, Q, heads, L, P, 2] tensor, in order")
+    raise Miss("its grids are not the levels of one [B, Q, heads, L, P, 2] tensor, in order")
 
 
 def _find_value(samplers: list[Node], n: dict[str, Any]) -> Node:
@@ -143,7 +140,7 @@ def _find_value(samplers: list[Node], n: dict[str, Any]) -> Node:
     for node in found[0]:
         if all(node in each for each in found):
             return node
-    raise _Miss("its images are not the levels of one [B, S, heads, D] tensor, in order")
+    raise Miss("its images are not the levels of one [B, S, heads, D] tensor, in order")
 
 
 def _find_weights(found: _Sum, n: dict[str, Any]) -> tuple[Node, list[Axis]]:
@@ -160,11 +157,11 @@ def _find_weights(found: _Sum, n: dict[str, Any]) -> tuple[Node, list[Axis]]:
         order = step(order, node)
     groups = grouped(order, found.chain[-2]) if order is not None else None
     if groups is None or not same(value(product).shape, value(found.chain[-2]).shape):
-        raise _Miss("the samples are rearranged or repeated before they are weighted")
-    summed = [dim % len(groups) for dim in arguments(found.total).get("dim") or ()]
+        raise Miss("the samples are rearranged or repeated before they are weighted")
+    summed = [dim % len(groups) for dim in arguments(found.total).get("dim") or range(len(groups))]
     left = [axis for dim, group in enumerate(groups) if dim not in summed for axis in group]
     if sorted(names(left) or ()) != sorted(names(pick("bqmd")) or ()):
-        raise _Miss("the sum is not over levels and points")
+        raise Miss("the sum is not over levels and points")
 
     shared = [[axis for axis in group if axis.name != "d"] for group in groups]
     wanted = [math.prod(axis.size for axis in group) for group in shared]
@@ -172,23 +169,23 @@ def _find_weights(found: _Sum, n: dict[str, Any]) -> tuple[Node, list[Axis]]:
     chain, flat = _history(found.weights), [axis for group in shared for axis in group]
     for index in _origins(chain, pick("bqmlp"), flat) if same(given, wanted) else ():
         return chain[index], left
-    raise _Miss("its weights do not come from one [B, Q, heads, L, P] tensor")
+    raise Miss("its weights do not come from one [B, Q, heads, L, P] tensor")
 
 
-def _levels(graph: Graph, found: _Sum, result: Node) -> list[Node]:
-    """spatial_shapes and level_start_index."""
+def _levels(graph: Graph, found: _Sum, result: Node) -> tuple[list[Node], Any]:
+    """spatial_shapes and level_start_index, and the number of pixels in all levels."""
     emit = graph.builder(result, found.total)
     shapes = [list(value(sampler.all_input_nodes[0]).shape[2:]) for sampler in found.samplers]
     device = value(found.total).device
     if all(type(size) is int for shape in shapes for size in shape):
-        starts = [0, *accumulate(h * w for h, w in shapes[:-1])]
+        *starts, pixels = [0, *accumulate(h * w for h, w in shapes)]
         return [
             graph.add_constant(found.total, role, torch.tensor(numbers, device=device))
             for role, numbers in (("spatial_shapes", shapes), ("level_start_index", starts))
-        ]
+        ], pixels
     given = [graph.size(size, result) for shape in shapes for size in shape]
     first: list[Any] = [0]
-    for h, w in zip(given[:-2:2], given[1::2], strict=False):
+    for h, w in zip(given[::2], given[1::2], strict=True):
         first.append(emit(operator.add, first[-1], emit(operator.mul, h, w)))
     flat, start_index = (
         emit(
@@ -198,25 +195,28 @@ def _levels(graph: Graph, found: _Sum, result: Node) -> list[Node]:
                 for each in numbers
             ],
         )
-        for numbers in (given, first)
+        for numbers in (given, first[:-1])
     )
-    return [emit(aten.reshape.default, flat, [len(shapes), 2]), start_index]
+    return [emit(aten.reshape.default, flat, [len(shapes), 2]), start_index], first[-1]
 
 
 def _replace(graph: Graph, found: _Sum) -> None:
     for sampler in found.samplers:
         for name, reason in _SETTINGS.items():
             if arguments(sampler)[name]:
-                raise _Miss(reason)
+                raise Miss(reason)
     if any(len(users(node)) > 1 for node in [*found.samplers, *found.chain]):
-        raise _Miss("the samples have a second user")
+        raise Miss("the samples have a second user")
     if not all(same(value(each).shape, value(found.samplers[0]).shape) for each in found.samplers):
-        raise _Miss("its levels have different numbers of points")
+        raise Miss("its levels have different numbers of points")
+    if 0 in (size for size in value(found.samplers[0]).shape if type(size) is int):
+        raise Miss("its samples are empty")
     locations, rescaled, n = _find_locations(found.samplers)
     values = _find_value(found.samplers, n)
     weights, order = _find_weights(found, n)
-    if len({value(node).dtype for node in (values, weights, found.total)}) > 1:
-        raise _Miss("its weights and values differ in dtype")
+    if len({value(node).dtype for node in (values, locations, weights, found.total)}) > 1:
+        raise Miss("its values, locations and weights differ in dtype")
+    require_dtype(values)
 
     # The model's own way back to [B, Q, heads * D] is replaced too, where it has one.
     result, ours = found.total, names(axes(**{letter: n[letter] for letter in "bqmd"}))
@@ -231,12 +231,19 @@ def _replace(graph: Graph, found: _Sum) -> None:
         return emit(aten.reshape.default, node, [graph.size(size, result) for size in shape])
 
     if not rescaled:
+        if value(locations).dtype != torch.float32:  # adding 1 in 16 bits would move the samples
+            locations, weights = (
+                emit(aten._to_copy.default, each, dtype=torch.float32)
+                for each in (locations, weights)
+            )
         locations = emit(aten.mul.Tensor, emit(aten.add.Tensor, locations, 1), 0.5)
     samples = [n[letter] for letter in "bqmlp"]
+    batch, heads, channels = (graph.size(n[letter], result) for letter in "bmd")
+    levels, pixels = _levels(graph, found, result)
     new = emit(
         torch.ops.opgraft.ms_deform_attn.default,
-        shaped(values, n["b"], -1, n["m"], n["d"]),
-        *_levels(graph, found, result),
+        emit(aten.reshape.default, values, [batch, pixels, heads, channels]),
+        *levels,
         shaped(locations, *samples, 2),
         shaped(weights, *samples),
     )
@@ -250,8 +257,7 @@ def _replace(graph: Graph, found: _Sum) -> None:
 
 def apply(graph: Graph) -> None:
     for node in graph.nodes():
-        if kind(node) == aten.sum and (found := _find_sum(node)):
-            try:
-                _replace(graph, found)
-            except _Miss as miss:
-                graph.miss(node, str(miss))
+        if kind(node) == aten.sum:
+            with graph.attempt(node):
+                if found := _find_sum(node):
+                    _replace(graph, found)

@@ -3,12 +3,14 @@
 import torch
 from torch.fx import Node
 
+from . import _accuracy
 from ._affine import BATCH_NORMS, Affine, extend, longest_from, why_not_constant
-from ._graph import (
+from ._graph import Graph, Miss, require_dtype
+from ._nodes import (
     CONVOLUTIONS,
-    Graph,
     arguments,
     aten,
+    has_size_from_data,
     is_tensor,
     kind,
     only_user,
@@ -21,6 +23,8 @@ NAME = "norm"
 
 _TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
 _LAYERS = CONVOLUTIONS | _TRANSPOSED | {aten.convolution, aten.linear}
+# A channel whose folded weights are all below this gives little but the layer's bias.
+_DEAD_WEIGHT = 1e-3
 # ONNX Runtime's CPU provider keeps a convolution's blocked layout through these, but not ours.
 _KEEP_LAYOUT = BATCH_NORMS | {
     *(aten.relu, aten.hardtanh, aten.relu6, aten.silu, aten.sigmoid, aten.tanh, aten.add, aten.mul),
@@ -48,47 +52,48 @@ def _beside_convolutions(nodes: list[Node]) -> set[Node]:
     return spread(nodes, False) | spread(nodes[::-1], True)
 
 
-def _why_not_folded(graph: Graph, affine: Affine) -> str:
+def _require_foldable(graph: Graph, affine: Affine) -> None:
     layer, args = affine.source, arguments(affine.source)
     rank = value(layer).dim()
     axis = rank - 1 if kind(layer) == aten.linear else rank - value(args["weight"]).dim() + 1
     if affine.axis != axis or value(args["weight"]).dim() < 2:
-        return "it runs along another axis than the layer's outputs"
+        raise Miss("it runs along another axis than the layer's outputs")
     if len(users(layer)) > 1:
-        return "the layer's output has a second user"
+        raise Miss("the layer's output has a second user")
     if not graph.is_constant(args["weight"]) or not graph.is_constant(args["bias"]):
-        return "the layer's weights are not constant"
+        raise Miss("the layer's weights are not constant")
     if len(users(args["weight"])) > 1:
-        return "the layer's weights are shared"
-    return ""
+        raise Miss("the layer's weights are shared")
+    if not value(args["weight"]).numel():
+        raise Miss("the layer has no weights")
+    _accuracy.require_finite(affine)
 
 
-def _fold(graph: Graph, affine: Affine) -> str:
-    """Gives the reason if it cannot."""
-    if reason := _why_not_folded(graph, affine):
-        return reason
+def _fold(graph: Graph, affine: Affine) -> None:
+    _require_foldable(graph, affine)
     layer, args = affine.source, arguments(affine.source)
     old = graph.constant(args["weight"])
-    centre, scale, bias = (vector.to(old.device) for vector in affine.vectors())
-    units = [1] * (old.dim() - 1)
+    _, scale, _ = affine.vectors()
     if kind(layer) in _TRANSPOSED or args.get("transposed"):  # [in, out / groups, ...]
-        grouped = old.unflatten(0, (args["groups"], -1))
-        weight = (grouped * scale.view(args["groups"], 1, -1, *units[1:])).flatten(0, 1)
+        grouped = old.cpu().reshape(args["groups"], -1, old.shape[1], old[0, 0].numel())
+        weight = grouped * scale.view(args["groups"], 1, -1, 1)
+        largest = weight.abs().amax((1, 3)).flatten()
     else:
-        weight = old * scale.view(-1, *units)
-    given = 0 if args["bias"] is None else graph.constant(args["bias"])
-    folded = {
-        "weight": weight.to(old.dtype),
-        "bias": ((given - centre) * scale + bias).to(old.dtype),
-    }
-    if not all(tensor.isfinite().all() for tensor in folded.values()):
-        return "the folded weights would not be finite"
+        weight = old.cpu().flatten(1) * scale[:, None]
+        largest = weight.abs().amax(1)
+    given = torch.zeros(()) if args["bias"] is None else graph.constant(args["bias"]).cpu()
+    folded = {"weight": weight.reshape(old.shape), "bias": affine.at(given.double())}
+    _accuracy.require_small_offset(affine, given.double())
+    # Where a large mean only undoes the layer's bias, the model's own result is coarsely rounded,
+    # and ours would not match it. A dead channel has nothing to round.
+    _accuracy.require_small_offset(affine, given.double() * (largest < _DEAD_WEIGHT))
+    _accuracy.require_storable(old.cpu(), folded["weight"], folded["bias"])
     args |= {
-        role: graph.add_constant(layer, f"folded_{role}", each) for role, each in folded.items()
+        role: graph.add_constant(layer, f"folded_{role}", each.to(old))
+        for role, each in folded.items()
     }
     new = graph.builder(affine.result, layer)(layer.target, *args.values())
     graph.replace(affine.result, new, "folded into the layer before", affine.nodes[-1])
-    return ""
 
 
 def _activation(node: Node | None) -> int:
@@ -110,23 +115,42 @@ def _residual(result: Node, fused: set[Node]) -> tuple[Node, Node] | None:
     )
 
 
+def _why_not_standard(affine: Affine) -> str:
+    if affine.axis != 1:
+        return "its channels are not the second axis"
+    if value(affine.source).dtype != torch.float32:
+        return "it is not in float32"
+    if has_size_from_data(affine.source):
+        return "its size depends on data"
+    if kind(affine.source) in _LAYERS | {aten.addmm} and len(users(affine.source)) == 1:
+        return "torch.onnx would fold that into the layer before, without our checks"
+    return ""
+
+
 def _fuse(graph: Graph, affine: Affine, beside_convolution: bool, fused: set[Node]) -> None:
     data, norm = value(affine.source), affine.nodes[-1]
     last, residual = _residual(affine.result, fused) or (affine.result, None)
     if activation := _activation(only_user(last)):
         last = users(last)[0]
-    fusable = (
-        last is not affine.result
-        and affine.axis in (1, data.dim() - 1)
-        and data.dtype != torch.float64
-    )
+    fusable = last is not affine.result and affine.axis in (1, data.dim() - 1) and data.dim() > 1
     if fusable and beside_convolution:
         graph.miss(
             norm, "not fused: beside a convolution, our node would cost the runtime its layout"
         )
         fusable = False
-    if not fusable and (len(affine.nodes) == 1 or affine.axis != 1 or data.dtype != torch.float32):
-        return
+    if not fusable:
+        if len(affine.nodes) == 1 and kind(norm) in BATCH_NORMS:
+            return
+        if reason := _why_not_standard(affine):
+            if kind(affine.source) in _LAYERS:
+                return  # it already has a near miss, for the fold
+            raise Miss(f"not written as BatchNormalization: {reason}")
+    require_dtype(affine.source)
+    if 0 in (size for size in data.shape if type(size) is int):
+        raise Miss("its input is empty")
+    _accuracy.require_finite(affine)
+    _accuracy.require_small_offset(affine)
+    _accuracy.require_float32_range(affine)
     centre, scale, bias = (vector.float().to(data.device) for vector in affine.vectors())
     tensors = {"mean": centre, "var": torch.ones_like(scale), "scale": scale, "bias": bias}
     mean, var, weight, shift = (
@@ -149,29 +173,41 @@ def _fuse(graph: Graph, affine: Affine, beside_convolution: bool, fused: set[Nod
     graph.replace(last, new, f"fused with {' and '.join(parts)}", norm)
 
 
+def _fold_from(graph: Graph, node: Node, taken: set[Node]) -> bool:
+    """Folds the norm that starts at `node`. Gives whether there is one that is left unfolded."""
+    if kind(node) in BATCH_NORMS and (reason := why_not_constant(graph, node)):
+        raise Miss(reason)
+    if node in taken or not (affine := longest_from(graph, node)):
+        return False
+    taken.update(affine.nodes)
+    if not affine.is_norm:
+        longer = (extend(graph, affine, user) for user in users(affine.result))
+        if any(each and each.is_norm for each in longer):
+            raise Miss("an intermediate result has a second user")
+        return False
+    if kind(affine.source) not in _LAYERS:
+        return True
+    try:
+        _fold(graph, affine)
+    except Miss as miss:
+        graph.miss(affine.nodes[-1], f"not folded: {miss}")
+        return True
+    return False
+
+
 def apply(graph: Graph) -> None:
     nodes = graph.nodes()
     beside = _beside_convolutions(nodes)
     taken: set[Node] = set()
     unfolded = []
     for node in nodes:
-        if kind(node) in BATCH_NORMS and (reason := why_not_constant(graph, node)):
-            graph.miss(node, reason)
-        if node in taken or not (affine := longest_from(graph, node)):
-            continue
-        taken.update(affine.nodes)
-        if not affine.is_norm:
-            longer = (extend(graph, affine, user) for user in users(affine.result))
-            if any(each and each.is_norm for each in longer):
-                graph.miss(node, "an intermediate result has a second user")
-        elif kind(affine.source) not in _LAYERS:
-            unfolded.append(node)
-        elif reason := _fold(graph, affine):
-            graph.miss(affine.nodes[-1], f"not folded: {reason}")
-            unfolded.append(node)
+        with graph.attempt(node):
+            if _fold_from(graph, node, taken):
+                unfolded.append(node)
 
     # After every fold, so that a residual is already in its final form.
     fused: set[Node] = set()
     for node in unfolded:
-        if (affine := longest_from(graph, node)) and affine.is_norm:
-            _fuse(graph, affine, node in beside or affine.result in beside, fused)
+        with graph.attempt(node):
+            if (affine := longest_from(graph, node)) and affine.is_norm:
+                _fuse(graph, affine, node in beside or affine.result in beside, fused)

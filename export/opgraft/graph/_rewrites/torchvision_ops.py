@@ -6,7 +6,8 @@ from operator import getitem
 import torch
 from torch.fx import Node
 
-from ._graph import Graph, arguments, aten, kind, value
+from ._graph import Graph, Miss, require_dtype
+from ._nodes import arguments, aten, kind, value
 
 NAME = "torchvision"
 
@@ -16,7 +17,7 @@ def _deform_conv2d(graph: Graph, node: Node) -> None:
         node
     ).values()
     if not all(type(number) is int for number in (*numbers, groups, offset_groups)):
-        return graph.miss(node, "its number of channels is dynamic")
+        raise Miss("its number of channels is dynamic")
     strides, pads, dilations = numbers[:2], numbers[2:4] * 2, numbers[4:]
     new = graph.builder(node)(
         torch.ops.opgraft.deform_conv2d.default,
@@ -26,11 +27,24 @@ def _deform_conv2d(graph: Graph, node: Node) -> None:
     graph.replace(node, new, "deformable convolution")
 
 
+def _rounded_down(threshold: float) -> float:
+    """On the CPU, torchvision compares a float32 IoU with a float64 threshold.
+
+    So an IoU of 3 / 10 is above 0.3. The float32 just below the threshold gives the same answers.
+    """
+    rounded = torch.tensor(threshold, dtype=torch.float32)
+    return float(rounded.nextafter(torch.zeros(())) if float(rounded) > threshold else rounded)
+
+
 def _nms(graph: Graph, node: Node) -> None:
     boxes, scores, threshold = arguments(node).values()
     if isinstance(threshold, Node) or not threshold >= 0:
-        return graph.miss(node, "the IoU threshold is not a constant of at least 0")
+        raise Miss("the IoU threshold is not a constant of at least 0")
+    if value(boxes).device.type == "cpu":
+        threshold = _rounded_down(threshold)
     emit = graph.builder(node)
+    # torchvision ranks a NaN score first, where our node would drop it.
+    scores = emit(aten.masked_fill.Scalar, scores, emit(aten.isnan.default, scores), math.inf)
     batches = [emit(aten.unsqueeze.default, each, 0) for each in (boxes, scores)]
     both = emit(
         torch.ops.opgraft.nms_padded.default, *batches, None, float(threshold), -math.inf, -1
@@ -45,6 +59,7 @@ _OPERATORS = {"torchvision.deform_conv2d": _deform_conv2d, "torchvision.nms": _n
 
 def apply(graph: Graph) -> None:
     for node in graph.nodes():
-        replace = _OPERATORS.get(str(kind(node)))
-        if replace and value(node.all_input_nodes[0]).dtype != torch.float64:
-            replace(graph, node)
+        if replace := _OPERATORS.get(str(kind(node))):
+            with graph.attempt(node):
+                require_dtype(node.all_input_nodes[0])
+                replace(graph, node)
