@@ -14,6 +14,33 @@ def by_assignment(x, parts):
     return out
 
 
+def into_empty(x, parts, clear_first=False):
+    out, t = torch.empty_like(x), x.shape[1]
+    for low, high, by in parts:
+        edge = slice(0, by) if by >= 0 else slice(by, t)
+        if clear_first:
+            out[:, edge, low:high].zero_()
+        out[:, max(by, 0) : t + min(by, 0), low:high] = x[:, max(-by, 0) : t - max(by, 0), low:high]
+        if not clear_first:
+            out[:, edge, low:high] = 0
+    return out
+
+
+def by_adding(x, parts):
+    out, t = torch.zeros_like(x), x.shape[1]
+    for low, high, by in parts:
+        moved = x[:, max(-by, 0) : t - max(by, 0), low:high]
+        out[:, max(by, 0) : t + min(by, 0), low:high] += moved
+    return out
+
+
+def channels_first(x, parts):
+    out, t = torch.zeros_like(x), x.shape[2]
+    for low, high, by in parts:
+        out[:, low:high, max(by, 0) : t + min(by, 0)] = x[:, low:high, max(-by, 0) : t - max(by, 0)]
+    return out
+
+
 def by_clone(x, parts):
     out, t = x.clone(), x.shape[1]
     for low, high, by in (part for part in parts if part[2]):
@@ -49,6 +76,9 @@ def by_padding_once(x, parts):
 SPELLINGS = {
     "assignment": by_assignment,
     "clone": by_clone,
+    "empty": into_empty,
+    "empty, cleared first": lambda x, parts: into_empty(x, parts, clear_first=True),
+    "adding": by_adding,
     "concatenation": by_concatenation,
     "subtraction": lambda x, parts: by_concatenation(x, parts, lambda piece: piece - piece),
     "new_zeros": lambda x, parts: by_concatenation(
@@ -118,3 +148,128 @@ def leaking(m, x):
 )
 def test_near_misses(function, reason):
     assert_left(rewritten(Model(function), X), reason)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        channels_first,
+        lambda x, parts: by_padding(x.transpose(1, 2), parts).transpose(1, 2),
+        lambda x, parts: torch.cat(
+            [F.pad(x[:, low:high], [0, 0, 0, 0, by, -by]) for low, high, by in parts], 1
+        ),
+    ],
+    ids=["assignment", "transposed", "padding"],
+)
+def test_channels_before_frames(function):
+    outcome = rewritten(
+        Model(lambda m, x: function(x, TSM)),
+        torch.randn(1, 8, 4, 3, 5),
+        dynamic=[{0: "n", 3: "h"}],
+        other=(torch.randn(3, 8, 4, 2, 5),),
+    )
+    assert_one_shift(outcome)
+    assert outcome.done == ["one TIN shift by [-1, 1, 0, 0]"]
+
+
+@given(layouts())
+def test_any_slices_with_channels_before_frames(layout):
+    (clips, frames, channels, *_), parts = layout
+    x = torch.randn(clips, channels, frames, 2, 3)
+    assert_one_shift(rewritten(Model(lambda m, x: channels_first(x, parts)), x))
+
+
+def test_the_rows_of_an_image_are_not_frames():
+    assert_left(rewritten(Model(lambda m, x: F.pad(x, [0, 0, 1, -1])), X[0]))
+
+
+def test_time_as_the_last_axis_is_a_near_miss():
+    model = Model(lambda m, x: channels_first(x, TSM))
+    assert_left(rewritten(model, torch.randn(2, 8, 4)), "last axis")
+
+
+def test_a_shift_that_is_only_read_in_part():
+    outcome = rewritten(Model(lambda m, x: by_assignment(x, TSM)[:, 1:].exp()), X)
+    assert (outcome.calls["tin_shift"], outcome.calls["slice_scatter"]) == (1, 0)
+
+
+def test_an_empty_tensor_with_a_gap_is_a_near_miss():
+    def function(m, x):
+        out = torch.empty_like(x)
+        out[:, 1:] = x[:, :-1]
+        return out.sign()[:, 1:]
+
+    assert_left(rewritten(Model(function), X), "never written")
+
+
+def added_twice(m, x):
+    out = by_adding(x, TSM)
+    out[:, 1:, 2:4] += x[:, :-1, 2:4]
+    return out
+
+
+def added_with_a_factor(m, x):
+    out = torch.zeros_like(x)
+    out[:, 1:].add_(x[:, :-1], alpha=2)
+    return out
+
+
+def added_to_the_clip(m, x):
+    out = x.clone()
+    out[:, 1:] += x[:, :-1]
+    return out
+
+
+def first_clip_added(m, x):
+    out = torch.zeros_like(x)
+    out[:, 1:] += x[:1, :-1]
+    return out
+
+
+def first_clip_assigned(m, x):
+    out = torch.zeros_like(x)
+    out[:, 1:] = x[:1, :-1]
+    return out
+
+
+def assigned_to_the_first_clip(m, x):
+    out = torch.zeros_like(x)
+    out[:1, 1:] = x[:1, :-1]
+    return out
+
+
+def through_half(m, x):
+    out = torch.zeros_like(x, dtype=torch.float16)
+    out[:, 1:] = x[:, :-1]
+    return out.float()
+
+
+def filled_from_a_buffer(m, x):
+    out = x.roll(1, 1)
+    out[:, 0] = m.fill
+    return out
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        added_with_a_factor,
+        added_to_the_clip,
+        first_clip_added,
+        first_clip_assigned,
+        assigned_to_the_first_clip,
+        through_half,
+        filled_from_a_buffer,
+    ],
+)
+def test_what_only_looks_like_a_shift_in_the_example(function):
+    model, other = Model(function, fill=torch.zeros(())), torch.randn(3, 4, 8, 3, 5)
+    assert rewritten(model, X[:1], dynamic=[{0: "n"}], other=(other,)).done == []
+
+
+def test_a_second_addition_stays():
+    assert rewritten(Model(added_twice), X).calls["add"] == 1
+
+
+def test_float64_is_a_near_miss():
+    assert_left(rewritten(Model(lambda m, x: by_padding(x, TSM)), X.double()), "float64")

@@ -1,286 +1,239 @@
 """ResNetTIN's two shifts, blend, gate and concatenation become one interlace.
 
-A shift by a computed amount has too many spellings to list. So the nodes that depend on a floored
-offset are run on test values, for every whole offset in and beyond the clip, and must give exactly
-what our operator gives. Those values are small multiples of 1/4, which every dtype holds exactly.
+A shift by a computed amount has too many spellings to list. So this module only proposes which
+nodes may be the offset, the clip and the result, and `_interlace_proof` decides.
 """
 
+import functools
 import itertools
-import math
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from ... import ops
-from ._graph import (
-    CASTS,
-    FACTORIES,
-    RESHAPES,
-    Graph,
-    ancestors,
-    aten,
-    escapes,
-    is_tensor,
-    kind,
-    same,
-    sizes,
-    users,
-    value,
-)
+from ._elements import GATHERS, JOINS
+from ._formula import holds
+from ._graph import Graph, Miss, require_dtype
+from ._indices import Indices, UnprovenError, multiples
+from ._interlace_proof import Claim, Gate, prove
+from ._literals import counting_numbers, filled_with
+from ._moves import REPEATS, is_move, is_reshape, moved
+from ._nodes import CASTS, FACTORIES, ancestors, aten, is_tensor, kind, sizes, users, value
+from ._pointwise import POINTWISE
+from ._polynomial import product
 
 NAME = "interlace"
 
-_MOVES = (
-    RESHAPES
-    | CASTS
-    | {
-        *(
-            aten.slice,
-            aten.narrow,
-            aten.select,
-            aten.split,
-            aten.split_with_sizes,
-            aten.chunk,
-            aten.cat,
-        ),
-        *(
-            aten.expand,
-            aten.expand_as,
-            aten.repeat,
-            aten.repeat_interleave,
-            aten.tile,
-            aten.permute,
-        ),
-        *(aten.transpose, aten.pad, aten.constant_pad_nd, aten.copy, aten.slice_scatter),
-    }
-)
-_SHIFTS = {aten.gather, aten.index, aten.take_along_dim, torch.ops.opgraft.tin_shift}
-_ALLOWED = (
-    _MOVES
-    | _SHIFTS
-    | {
-        *(aten.floor, aten.add, aten.sub, aten.rsub, aten.mul, aten.neg, aten.lerp, aten.where),
-        *(
-            aten.clamp,
-            aten.clip,
-            aten.masked_fill,
-            aten.remainder,
-            aten.lt,
-            aten.le,
-            aten.gt,
-            aten.ge,
-        ),
-        *(
-            aten.eq,
-            aten.bitwise_and,
-            aten.bitwise_or,
-            aten.bitwise_not,
-            aten.logical_and,
-            aten.logical_not,
-        ),
-        *(aten.__and__, aten.__or__),
-    }
-)
 _MAX_NODES = 200  # in one block
-_FAR = 64  # beyond the clip, and still exact in bfloat16 without a fraction
+_ROUNDINGS = {aten.floor, aten.trunc, aten.ceil, aten.round}
+_NOT_A_BLEND = "it is not a blend of two neighbouring frames with zeros outside the clip"
 
 
-def _hint(size: Any) -> int:
-    return int(size if isinstance(size, int) else size.node.hint)
+def _varying(graph: Graph) -> set[Node]:
+    """The tensors whose values come from an input or a weight, and not from the code alone."""
+    nodes = graph.nodes()
+    inputs = {each for node in nodes for each in node.all_input_nodes if each.op == "placeholder"}
+    found = {
+        node
+        for node in filter(is_tensor, inputs)
+        if filled_with(graph, node) is None and not counting_numbers(graph, node)
+    }
+    for node in nodes:
+        reads_values = kind(node) not in FACTORIES and not isinstance(value(node), torch.SymInt)
+        if reads_values and not found.isdisjoint(_sources(node)):
+            found.add(node)
+    return found
 
 
-def _shape(node: Node) -> list[int]:
-    return [_hint(size) for size in value(node).shape]
+def _sources(node: Node) -> list[Node]:
+    return [moved(node)] if is_move(node) else node.all_input_nodes
 
 
-def _carriers(node: Node, data: set[Node]) -> list[Node]:
-    """The inputs whose values the node reads, and that depend on the model's inputs."""
-    shape_only = kind(node) in (aten.view_as, aten.reshape_as, aten.expand_as, aten.type_as)
-    return [each for each in node.all_input_nodes[: 1 if shape_only else None] if each in data]
+def _rearranges(node: Node) -> bool:
+    return is_move(node) or kind(node) in JOINS
 
 
-def _trail(node: Node, data: set[Node]) -> list[Node]:
+def _is_followed(node: Node) -> bool:
+    return _rearranges(node) or kind(node) in POINTWISE or kind(node) in GATHERS
+
+
+def _is_simple(node: Node) -> bool:
+    """Also what the proof cannot follow, so that it is reported as a near miss."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    others = (aten.flip, aten.roll, aten.floor_divide, aten.mean, aten.sum, aten.cumsum)
+    return _is_followed(node) or is_pointwise or kind(node) in others
+
+
+def _dependants(start: Node, accept: Callable[[Node], bool]) -> set[Node]:
+    """The nearest nodes that come from `start` through accepted nodes alone."""
+    found, pending = {start}, [start]
+    for node in pending:
+        fresh = [user for user in users(node) if user not in found and accept(user)]
+        if len(found) < _MAX_NODES:
+            found.update(fresh)
+            pending += fresh
+    return found - {start}
+
+
+def _shifts(block: Collection[Node]) -> list[Node]:
+    """The nodes that pick from another tensor by an index from the block."""
+    return [
+        node
+        for node in block
+        if kind(node) in GATHERS and node.args[0] not in block and value(node).dim() >= 3
+    ]
+
+
+def _trail(node: Node, varying: set[Node]) -> list[Node]:
     """`node`, then what it is a rearrangement of, and so on back."""
     trail = [node]
-    while (kind(node) in _MOVES or node.target is operator.getitem) and len(
-        sources := _carriers(node, data)
-    ) == 1:
-        trail.append(node := sources[0])
-    return [each for each in trail if is_tensor(each)]
+    while _rearranges(node) and len(sources := varying.intersection(_sources(node))) == 1:
+        trail.append(node := sources.pop())
+    return trail
 
 
-@dataclass
-class _Guess:
-    """That `result` is the interlace of the leading `channels` of `total` in `clip`."""
-
-    result: Node
-    twin: Node  # an earlier node of the same shape: the result's own sizes would keep it alive
-    clip: Node
-    offset: Node
-    gate: Node | None
-    gate_source: Node | None
-    frames: int
-    groups: int
-    total: int
-    channels: int
+def _offsets(rounding: Node) -> list[Node]:
+    """What may be the [N, G] offset, from the earliest node on."""
+    trail = [node := rounding.all_input_nodes[0]]
+    while is_move(node) and (
+        is_reshape(node)
+        or kind(node) in REPEATS | {aten.permute, aten.transpose}
+        or (kind(node) in CASTS and holds(value(node).dtype, value(moved(node)).dtype))
+    ):
+        trail.append(node := moved(node))
+    return [each for each in reversed(trail) if not is_reshape(each)]
 
 
-def _run(graph: Graph, node: Node, known: dict[Node, Any]) -> Any:
-    """Raises KeyError if the node depends on anything but `known`, constants and sizes."""
-    if node not in known:
-        if isinstance(value(node), torch.SymInt):
-            known[node] = _hint(value(node))
-        elif graph.is_constant(node):
-            known[node] = graph.constant(node)
-        elif kind(node) in _ALLOWED | FACTORIES or node.target is operator.getitem:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda each: _run(graph, each, known))
-            known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-    return known[node]
+def _rounds(node: Node) -> bool:
+    if kind(node) not in _ROUNDINGS | CASTS or not is_tensor(node) or not is_tensor(node.args[0]):
+        return False
+    to_integer = value(node).dtype in (torch.int32, torch.int64)
+    source = value(node.all_input_nodes[0])
+    return bool(source.is_floating_point()) and (kind(node) in _ROUNDINGS or to_integer)
 
 
-def _holds(graph: Graph, guess: _Guess) -> bool:
-    generator = torch.Generator().manual_seed(0)
-
-    def like(node: Node, values: Tensor) -> Tensor:
-        return values.to(value(node).device, value(node).dtype).view(_shape(node))
-
-    def drawn(node: Node, low: int, high: int) -> Tensor:
-        return like(
-            node, torch.randint(low, high, _shape(node), generator=generator, dtype=torch.int8)
-        )
-
-    known = {guess.clip: drawn(guess.clip, 1, 8)}
-    if guess.gate_source:
-        known[guess.gate_source] = drawn(guess.gate_source, 1, 4)
-    wholes = torch.arange(-guess.frames - 1, guess.frames + 1)
-    offsets = torch.cat([wholes + (wholes % 3 + 1) / 4, torch.tensor([0.0, 1, -_FAR, _FAR])])
-    offsets = offsets[torch.randperm(len(offsets), generator=generator)]
-    clips, count = _shape(guess.offset)[0], math.prod(_shape(guess.offset))
-    for start in range(0, len(offsets), count):
-        offset = like(guess.offset, offsets[torch.arange(start, start + count) % len(offsets)])
-        values = known | {guess.offset: offset}
-        try:
-            got = _run(graph, guess.result, values)
-            x = known[guess.clip].view(clips, guess.frames, guess.total, -1)
-            gate = (
-                values[guess.gate] if guess.gate else x.new_ones(clips, guess.frames, guess.groups)
-            )
-            gate = gate.reshape(clips, guess.frames, guess.groups, -1)[..., 0]
-            want = ops.temporal_interlace(x, offset.view(clips, -1), gate, channels=guess.channels)
-        except (
-            KeyError,
-            RuntimeError,
-            IndexError,
-            ValueError,
-        ):  # another input, or another function
-            return False
-        if not torch.equal(got.flatten(), want.flatten()):
-            return False
-    return True
-
-
-def _replace(graph: Graph, guess: _Guess) -> None:
-    emit = graph.builder(guess.result)
-    clips = sizes(emit, guess.offset)[0]
-    lead = [clips, guess.frames]
-    x = emit(aten.reshape.default, guess.clip, [*lead, guess.total, -1])
-    offset = emit(aten.reshape.default, guess.offset, [clips, guess.groups])
-    if guess.gate:
-        gates = emit(aten.reshape.default, guess.gate, [*lead, guess.groups, -1])
-        gate = emit(aten.select.int, gates, 3, 0)
-    else:
-        gate = emit(aten.new_ones.default, offset, [*lead, guess.groups])
-    offset, gate = (
-        each
-        if value(each).dtype == torch.float32
-        else emit(aten._to_copy.default, each, dtype=torch.float32)
-        for each in (offset, gate)
-    )
-    mixed = emit(torch.ops.opgraft.temporal_interlace.default, x, offset, gate, guess.channels)
-    new = emit(aten.reshape.default, mixed, sizes(emit, guess.twin))
-    if value(guess.result).dtype != value(new).dtype:
-        new = emit(aten._to_copy.default, new, dtype=value(guess.result).dtype)
-    graph.replace(guess.result, new, f"one interlace of {guess.groups} groups")
-
-
-def _dependants(offset: Node, order: dict[Node, int]) -> list[Node]:
-    found, pending = {offset}, [offset]
-    while pending and len(found) < _MAX_NODES:
-        fresh = [user for user in users(pending.pop()) if user not in found and user in order]
-        fresh = [user for user in fresh if kind(user) in _ALLOWED and is_tensor(user)]
-        found.update(fresh)
-        pending += fresh
-    return sorted(found - {offset}, key=order.__getitem__)
-
-
-def _guesses(offset: Node, block: list[Node], shift: Node, data: set[Node]) -> Iterator[_Guess]:
+def _claims(offset: Node, block: list[Node], varying: set[Node]) -> Iterator[Claim]:
     """From the latest result back, so that the most is fused."""
-    inside = {offset, *block}
-    trail = _trail(shift.all_input_nodes[0], data)
-    frames, groups = value(shift).shape[1], math.prod(value(offset).shape[1:])
-    if type(frames) is not int or type(groups) is not int:
+    shifts = _shifts(block)
+    if len(shifts) < 2 or type(frames := value(shifts[0]).shape[1]) is not int:
         return
-    for result in reversed(block[block.index(shift) :]):
-        region = ancestors(result, inside.__contains__)
-        twins = [each for each in trail if same(value(each).shape, value(result).shape)]
-        sides = {side for node in region - {offset} for side in _carriers(node, data)} - inside
-        gates = [side for side in sides if _trail(side, data)[-1] is not trail[-1]]
-        if shift not in region or not twins or len(gates) > 1:
+    trail = _trail(shifts[0].all_input_nodes[0], varying)
+    equal = multiples(filter(is_reshape, trail), frames)
+    indices = Indices(equal)
+    clips = indices.shape(shifts[0])[0]
+    per_clip = indices.count(offset).divided_by(clips)
+    if per_clip is None or not (groups := per_clip.constant):
+        return
+    run = indices.count(shifts[0]).divided_by(clips * frames * groups)
+    sources = [node for node in reversed(trail) if not is_reshape(node)]
+    for result in filter(is_tensor, reversed(block[block.index(shifts[1]) :])):
+        frame = indices.count(result).divided_by(clips * frames)
+        if run is None or frame is None or run == 0:
             continue
-        # The clip is the twin before any reshape. A slice after it picks the leading channels.
-        at = trail.index(twins[-1])
-        while kind(trail[at]) in RESHAPES and at + 1 < len(trail):
-            at += 1
-        total = channels = groups
-        for part, whole in itertools.pairwise(trail[: at + 1]):
-            if math.prod(_shape(part)) < math.prod(_shape(whole)) and kind(part) not in RESHAPES:
-                pairs = zip(value(part).shape, value(whole).shape, strict=False)
-                channels, total = next((a, b) for a, b in pairs if not same([a], [b]))
-        if type(total) is int and type(channels) is int:
-            gate = gates[0] if gates else None
-            source = gate and _trail(gate, data)[-1]
-            yield _Guess(
-                result, twins[0], trail[at], offset, gate, source, frames, groups, total, channels
-            )
+        if frame == run * groups or indices.never_negative(frame - run * groups - 1):
+            for clip in sources:
+                if (
+                    indices.count(clip) == indices.count(result)
+                    and holds(value(result).dtype, value(clip).dtype)
+                    and value(clip).device == value(offset).device == value(result).device
+                ):
+                    yield Claim(result, clip, offset, clips, frames, groups, run, frame, equal)
+
+
+def _planes(claim: Claim) -> tuple[int, int, int]:
+    """The result's first dimension within a channel, its channels, and how many are interlaced."""
+    shape = Indices(claim.equal_sizes).shape(claim.result)
+    for dim in range(1, len(shape) + 1):
+        plane = product(shape[dim:])
+        total, width = claim.frame.divided_by(plane), claim.run.divided_by(plane)
+        if total and width and total.constant and width.constant:
+            return dim, total.constant, width.constant * claim.groups
+    raise Miss("its number of channels is not static")
+
+
+def _replace(graph: Graph, claim: Claim, gate: Gate | None, clips: Any) -> None:
+    result, dtype = claim.result, value(claim.result).dtype
+    dim, total, channels = _planes(claim)
+    emit = graph.builder(result)
+
+    def cast(node: Node, target: torch.dtype) -> Node:
+        if value(node).dtype == target and value(node).device == value(result).device:
+            return node
+        return emit(aten._to_copy.default, node, dtype=target, device=value(result).device)
+
+    def times(a: Any, b: Any) -> Any:
+        return a * b if isinstance(a, int) and isinstance(b, int) else emit(operator.mul, a, b)
+
+    # The result's own sizes would keep it alive, so they come from an earlier node.
+    indices = Indices(claim.equal_sizes)
+    if indices.shape(claim.clip) == indices.shape(result):
+        shape = sizes(emit, claim.clip)
+    else:
+        shape = [graph.size(size, result) for size in value(result).shape]
+    lead = [graph.size(clips, result), claim.frames, claim.groups]
+    plane = functools.reduce(times, shape[dim:] or [1])
+    x = emit(aten.reshape.default, cast(claim.clip, dtype), [*lead[:2], total, plane])
+    offset = emit(aten.reshape.default, cast(claim.offset, torch.float32), lead[::2])
+    if gate is None:
+        gates = emit(aten.new_ones.default, offset, lead)
+    else:
+        stored = [size if varies else 1 for size, varies in zip(lead, gate.varies, strict=True)]
+        if gate.repeats == 1:
+            gates = emit(aten.reshape.default, gate.node, stored)
+        else:
+            gates = emit(aten.reshape.default, gate.node, [*stored, gate.repeats])
+            gates = emit(aten.select.int, gates, 3, 0)
+        gates = cast(gates, torch.float32)
+        if not all(gate.varies):
+            gates = emit(aten.expand.default, gates, lead)
+    mixed = emit(torch.ops.opgraft.temporal_interlace.default, x, offset, gates, channels)
+    new = emit(aten.reshape.default, mixed, shape)
+    graph.replace(result, new, f"one interlace of {claim.groups} groups")
+
+
+def _proven_gate(graph: Graph, claim: Claim, region: set[Node], varying: set[Node]) -> Gate | None:
+    """Raises `UnprovenError` unless the claim holds."""
+    computed = region | _dependants(claim.clip, _rearranges)
+    sides = [each for node in sorted(region) for each in _sources(node) if each not in region]
+    trails = (reversed(_trail(side, varying)) for side in sides if side in varying)
+    gate_nodes = [node for node in dict.fromkeys(itertools.chain(*trails)) if is_tensor(node)]
+    return prove(graph, claim, lambda node: node in computed or node not in varying, gate_nodes)
+
+
+def _fuse(graph: Graph, offsets: list[Node], varying: set[Node]) -> None:
+    reason = _NOT_A_BLEND
+    for offset in offsets:
+        block = _dependants(offset, _is_followed)
+        views = _dependants(offset, is_move)
+        for claim in _claims(offset, sorted(block), varying):
+            region = ancestors(claim.result, block.__contains__)
+            try:
+                gate = _proven_gate(graph, claim, region, varying)
+            except UnprovenError:
+                continue
+            inner = region - views - {claim.result}
+            if any(user not in region for node in inner for user in users(node)):
+                reason = "an intermediate result has a second user"
+                continue
+            require_dtype(claim.result)
+            require_dtype(offset)
+            _replace(graph, claim, gate, value(min(_shifts(block))).shape[0])
+            return
+    raise Miss(reason)
 
 
 def apply(graph: Graph) -> None:
-    nodes = graph.nodes()
-    order = {node: index for index, node in enumerate(nodes)}
-    data = {each for node in nodes for each in node.all_input_nodes if each.op == "placeholder"}
-    for node in nodes:
-        if kind(node) not in FACTORIES and not data.isdisjoint(node.all_input_nodes):
-            data.add(node)
-        if isinstance(value(node), torch.SymInt):
-            data.discard(node)
-    data = {node for node in data if not graph.is_constant(node)}
-
+    # Each pair of shifts, with the roundings that their indices come from.
+    places: dict[frozenset[Node], list[Node]] = {}
+    for rounding in filter(_rounds, graph.nodes()):
+        if len(shifts := _shifts(_dependants(_offsets(rounding)[0], _is_simple))) == 2:
+            places.setdefault(frozenset(shifts), []).append(rounding)
+    varying = _varying(graph) if places else set()
     # From the last, so that a clip which is itself a result is still in the graph.
-    for floor in (node for node in reversed(nodes) if kind(node) == aten.floor and node in data):
-        offset = floor.all_input_nodes[0]
-        while kind(offset) in RESHAPES and value(offset).dim() > 2:
-            offset = offset.all_input_nodes[0]
-        block = _dependants(offset, order) if value(offset).dim() >= 2 else []
-        shifts = [n for n in block if kind(n) in _SHIFTS and n.all_input_nodes[0] not in block]
-        if (
-            len(shifts) != 2
-            or value(shifts[0]).dim() < 3
-            or value(shifts[0]).dtype == torch.float64
-        ):
-            continue
-        guess = next(
-            (g for g in _guesses(offset, block, shifts[0], data) if _holds(graph, g)), None
-        )
-        if guess is None:
-            graph.miss(
-                floor, "it is not a blend of two neighbouring frames with zeros outside the clip"
-            )
-        elif escapes(ancestors(guess.result, set(block).__contains__), guess.result):
-            graph.miss(floor, "an intermediate result has a second user")
-        else:
-            _replace(graph, guess)
+    for roundings in reversed(places.values()):
+        if not varying.isdisjoint(roundings):
+            offsets = (_offsets(node) for node in roundings if kind(node) == aten.floor)
+            with graph.attempt(roundings[0]):
+                _fuse(graph, list(dict.fromkeys(itertools.chain(*offsets))), varying)

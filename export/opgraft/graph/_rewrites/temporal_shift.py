@@ -1,205 +1,112 @@
 """Channels moved along time by slices, concatenation or padding become one TIN shift.
 
-Each node that only moves a clip's frames and channels about is run on a small table that says where
-each (frame, channel) came from. The table of the last such node then proves what the whole does.
+The clip is [N, T, C, ...] or [N, C, T, ...]. The table of where each (frame, channel) of a node
+came from proves what all the nodes before it do together.
 """
 
+import functools
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from ._graph import Graph, ancestors, arguments, aten, is_tensor, kind, same, sizes, users, value
+from ._graph import Graph, Miss, require_dtype
+from ._nodes import ancestors, aten, is_tensor, same, sizes, users, value
+from ._origins import UNSET, Origins, Tracer, numbered
 
 NAME = "temporal shift"
 
-_MAX_TABLE = 1 << 20
-_COPIES = {aten.clone, aten.alias, aten.contiguous, aten.detach, aten.lift_fresh_copy}
-_PICKS = {aten.slice, aten.narrow, aten.select, aten.split, aten.split_with_sizes, aten.chunk}
-_JOINS = {aten.cat, aten.concat, aten.slice_scatter, aten.select_scatter, aten.copy}
-_PADS = {aten.pad, aten.constant_pad_nd}
-_FILLS = {
-    aten.full: "fill_value",
-    aten.full_like: "fill_value",
-    aten.new_full: "fill_value",
-    aten.fill: "value",
-}
+
+def _by_frame(found: Origins, time_axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """As [T, C] tables: whether an element is the clip's, and then its frame and its channel."""
+    table = found.table.reshape(found.table.shape[1:3])
+    first, second = (table - 1) // table.shape[1], (table - 1) % table.shape[1]
+    return (table > 0, first, second) if time_axis == 1 else (table.T > 0, second.T, first.T)
 
 
-@dataclass(frozen=True)
-class _Moved:
-    """`table` holds 1 + frame * C + channel of `clip`, or 0. Untracked axes have size 1."""
-
-    clip: Node
-    table: Any  # or a list of tables, after a split
-    tracked: tuple[bool, ...]
+def _frames_move(found: Origins, time_axis: int) -> Tensor:
+    """For each channel."""
+    copied, frame, _ = _by_frame(found, time_axis)
+    return (copied & (frame != torch.arange(len(frame))[:, None])).any(0)
 
 
-def _whole(clip: Node) -> _Moved | None:
-    shape: Any = value(clip).shape if is_tensor(clip) and value(clip).is_floating_point() else ()
-    if len(shape) < 3 or not all(type(size) is int for size in shape[1:3]):
-        return None
-    if not 0 < (count := shape[1] * shape[2]) <= _MAX_TABLE:
-        return None
-    table = torch.arange(1, count + 1).view(1, *shape[1:3], *[1] * (len(shape) - 3))
-    return _Moved(clip, table, tuple(axis in (1, 2) for axis in range(len(shape))))
+def _time_axis(found: Origins) -> int | None:
+    """The axis that elements move along, if the tensor may be a clip with its frames there."""
+    if _frames_move(found, 1).any():
+        return 1
+    # With fewer than five axes, rows that all move alike are an image's or a sequence's padding.
+    rows = _by_frame(found, 2)[1]
+    is_clip = len(found.tracked) >= 5 or bool((rows != rows[:, :1]).any())
+    return 2 if is_clip and _frames_move(found, 2).any() else None
 
 
-def _passed_whole(node: Node, args: dict[str, Any]) -> Node | None:
-    """What a copy gives back, or an empty pad, or a slice or assignment of a whole axis."""
-    if kind(node) == aten.slice_scatter:
-        return args["src"] if same(value(args["src"]).shape, value(node).shape) else None
-    if kind(node) in _PADS:
-        return args["self"] if all(amount == 0 for amount in args["pad"]) else None
-    if kind(node) == aten.slice:
-        return args["self"] if same(value(args["self"]).shape, value(node).shape) else None
-    return (
-        args["src"] if kind(node) == aten.copy else args["self"] if kind(node) in _COPIES else None
-    )
-
-
-class _Tracer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.moved: dict[Node, _Moved] = {}
-        self.zeros: set[Node] = set()
-
-    def _is_zeros(self, node: Node) -> bool:
-        """Also x - x and x * 0, which older code writes for zeros."""
-        what, inputs = kind(node), [each for each in node.all_input_nodes if is_tensor(each)]
-        if what in _FILLS:
-            fill = arguments(node)[_FILLS[what]]
-            return self.graph.is_constant(fill) and bool(self.graph.constant(fill) == 0)
-        if what == aten.copy:
-            source = node.args[1]
-            known = self.graph.is_constant(source) and not self.graph.constant(source).any()
-            return known or source in self.zeros
-        if what in _COPIES | _PICKS | _JOINS or node.target is operator.getitem:
-            return bool(inputs or node.all_input_nodes) and self.zeros.issuperset(
-                inputs or node.all_input_nodes
-            )
-        if what == aten.sub:
-            return node.args[0] is node.args[1] and arguments(node)["alpha"] == 1
-        return what in (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero) or (
-            what == aten.mul and bool(node.args[1] == 0)
-        )
-
-    def _zeros_table(self, node: Node, tracked: tuple[bool, ...]) -> Tensor | None:
-        shape = [
-            size if kept else 1 for size, kept in zip(value(node).shape, tracked, strict=False)
-        ]
-        return torch.zeros(shape, dtype=torch.long) if all(type(s) is int for s in shape) else None
-
-    def _step(self, node: Node) -> _Moved | None:
-        what = kind(node)
-        if node.target is operator.getitem and (split := self.moved.get(node.all_input_nodes[0])):
-            return _Moved(split.clip, split.table[node.args[1]], split.tracked)
-        if what not in _COPIES | _PICKS | _JOINS | _PADS | {aten.roll}:
-            return None
-        args = arguments(node)
-        if part := _passed_whole(node, args):
-            moved = None if part in self.zeros else self.moved.get(part) or _whole(part)
-            return moved if same(value(part).shape, value(node).shape) else None
-        inputs = [
-            each for each in node.all_input_nodes if each not in self.zeros and is_tensor(each)
-        ]
-        known = {each: moved for each in inputs if (moved := self.moved.get(each) or _whole(each))}
-        if len(known) < len(inputs) or len({each.clip for each in known.values()}) != 1:
-            return None
-        lead = known[inputs[0]]
-        tracked = lead.tracked
-        if what == aten.select_scatter and args["self"] not in known:
-            axis = args["dim"] % (len(tracked) + 1)
-            tracked = (*tracked[:axis], True, *tracked[axis:])
-        if what in _PADS:
-            if args.get("mode", "constant") != "constant" or args["value"]:
-                return None
-            axes = [-1 - i // 2 for i, amount in enumerate(args["pad"]) if amount != 0]
-        else:
-            axes = args["dims"] if what == aten.roll else [args["dim"]]
-        if not axes or not all(tracked[axis] for axis in axes):
-            return None
-        without = tuple(kept for axis, kept in enumerate(tracked) if axis != axes[0] % len(tracked))
-        tables = {}
-        for each in node.all_input_nodes:
-            if each in self.zeros:
-                tables[each] = self._zeros_table(
-                    each, tracked if value(each).dim() == len(tracked) else without
-                )
-            else:
-                tables[each] = moved.table if (moved := known.get(each)) else None
-            if tables[each] is None:
-                return None
-        table_args, table_kwargs = map_arg((node.args, node.kwargs), tables.get)
-        table = node.target(*table_args, **table_kwargs)  # type: ignore[operator]
-        return _Moved(lead.clip, table, without if what == aten.select else tracked)
-
-    def trace(self, node: Node) -> None:
-        if self._is_zeros(node):
-            self.zeros.add(node)
-        elif (moved := self._step(node)) and (
-            not is_tensor(node) or value(node).dtype == value(moved.clip).dtype
-        ):
-            self.moved[node] = moved
-
-
-def _shifts(table: Tensor) -> list[int] | None:
-    """The shift of each channel, if the [T, C] table is just that, with zeros outside the clip."""
-    frames, channels = table.shape
+def _shifts(found: Origins, time_axis: int) -> list[int]:
+    """The shift of each channel, if the table is just that, with zeros outside the clip."""
+    if (found.table == UNSET).any():
+        raise Miss("part of an empty tensor is never written")
+    copied, frame, channel = _by_frame(found, time_axis)
+    frames, channels = copied.shape
     t = torch.arange(frames)[:, None]
-    shift = torch.where(table > 0, t - (table - 1) // channels, -frames).amax(0)
+    shift = torch.where(copied, t - frame, -frames).amax(0)
     source = t - shift
-    expected = torch.where(
-        (source >= 0) & (source < frames), source * channels + torch.arange(channels) + 1, 0
-    )
-    return shift.tolist() if torch.equal(table, expected) else None
+    is_right = (frame == source) & (channel == torch.arange(channels))
+    if not torch.equal(copied, (source >= 0) & (source < frames)) or not is_right[copied].all():
+        raise Miss("frames wrap around or repeat, or channels change places")
+    return shift.tolist()
 
 
-def _replace(graph: Graph, node: Node, clip: Node, shifts: list[int]) -> None:
+def _replace(graph: Graph, node: Node, clip: Node, shifts: list[int], time_axis: int) -> None:
     size = math.gcd(len(shifts), *(c for c in range(1, len(shifts)) if shifts[c] != shifts[c - 1]))
-    table = torch.tensor([shifts[::size]], dtype=torch.int32, device=value(clip).device)
+    stored = shifts[::size] if time_axis == 1 else shifts
+    table = torch.tensor([stored], dtype=torch.int32, device=value(clip).device)
     emit = graph.builder(node)
+
+    def times(a: Any, b: Any) -> Any:
+        return a * b if isinstance(a, int) and isinstance(b, int) else emit(operator.mul, a, b)
+
     shape = sizes(emit, clip)
-    planes = (
-        emit(aten.flatten.using_ints, clip, 3)
-        if len(shape) > 3
-        else emit(aten.unsqueeze.default, clip, 3)
-    )
+    planes = [*shape[:3], functools.reduce(times, shape[3:] or [1])]
     each = emit(aten.expand.default, graph.add_constant(node, "shift", table), [shape[0], -1])
-    moved = emit(torch.ops.opgraft.tin_shift.default, planes, each)
+    if time_axis == 2:  # each channel is a clip of its own, so nothing has to be transposed
+        planes[:3] = times(*shape[:2]), shape[2], 1
+        each = emit(aten.reshape.default, each, [planes[0], 1])
+    moved = emit(
+        torch.ops.opgraft.tin_shift.default, emit(aten.reshape.default, clip, planes), each
+    )
     graph.replace(
         node, emit(aten.reshape.default, moved, shape), f"one TIN shift by {shifts[::size]}"
     )
 
 
+def _is_like_clip(node: Node, found: Origins) -> bool:
+    if not is_tensor(node) or found.clip is None or (whole := numbered(found.clip)) is None:
+        return False
+    return found.tracked == whole.tracked and same(value(node).shape, value(found.clip).shape)
+
+
 def apply(graph: Graph) -> None:
-    tracer = _Tracer(graph)
-    for node in graph.nodes():
-        tracer.trace(node)
-    inside = tracer.moved.keys() | tracer.zeros
+    tracer = Tracer(graph)
+    moving = {node for node, found in tracer.origins.items() if found.clip is not None}
+    blanks = tracer.zeros | (tracer.origins.keys() - moving)
+    for node in reversed(tracer.origins):  # such as the slice that is then filled with zeros
+        if blanks.issuperset(users(node)):
+            blanks.add(node)
+    decided: set[Node] = set()
     # From the last, so that a clip which is itself a result is still in the graph.
-    for node, moved in reversed(tracer.moved.items()):
-        whole = _whole(moved.clip)
-        if inside.issuperset(users(node)) or not is_tensor(node) or whole is None:
+    for node, found in reversed(tracer.origins.items()):
+        if node in decided or not _is_like_clip(node, found) or not (axis := _time_axis(found)):
             continue
-        if moved.tracked != whole.tracked or not same(value(node).shape, value(moved.clip).shape):
-            continue
-        table, start = (each.table.view(each.table.shape[1:3]) for each in (moved, whole))
-        frames = (table - 1) // table.shape[1]
-        if not ((table > 0) & (frames != (start - 1) // table.shape[1])).any():
-            continue  # no frame moves
-        region = ancestors(node, inside.__contains__)
-        if (shifts := _shifts(table)) is None:
-            graph.miss(node, "frames wrap around or repeat, or channels change places")
-        elif any(
-            user not in region and user not in tracer.zeros
-            for each in region - tracer.zeros - {node}
-            for user in users(each)
-        ):
-            graph.miss(node, "an intermediate result has a second user")
-        else:
-            _replace(graph, node, moved.clip, shifts)
+        clip: Any = found.clip
+        region = ancestors(node, moving.__contains__)
+        decided |= region
+        with graph.attempt(node):
+            shifts = _shifts(found, axis)
+            if {user for each in region - {node} for user in users(each)} - region - blanks:
+                raise Miss("an intermediate result has a second user")
+            if axis == 2 and value(clip).dim() == 3:
+                raise Miss("time is the last axis, where a shift would move one element at a time")
+            require_dtype(clip)
+            _replace(graph, node, clip, shifts, axis)
