@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from .._errors import require_module
-from .._files import require_distinct, require_file
 from . import _flags
 from ._console import Json, progress, show
+from ._overwrites import protect
 
 
 def export(
@@ -20,7 +20,11 @@ def export(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
     checkpoint: Annotated[
-        Path | None, typer.Option(help="A state dict or .safetensors file, loaded as weights only.")
+        Path | None, typer.Option(help="A checkpoint or .safetensors file, loaded as weights only.")
+    ] = None,
+    checkpoint_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="Which weights to take, such as ema, if several fit."),
     ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="A random example input.")
@@ -46,15 +50,14 @@ def export(
     """Export a PyTorch model to one ONNX file, and check it."""
     shapes, axes = _flags.shapes("--shape", shape), _flags.dynamic_axes(dynamic)
     arrays = _flags.arrays(input)
-    if checkpoint:
-        require_distinct(require_file(checkpoint), output)
+    protect(_flags.input_files(input), output)
     with progress():
         logging.getLogger("opgraft").info("Loading %s", source)
         require_module("torch", "export")
         from ..graph import to_onnx
         from ._source import load_source
 
-        loaded = load_source(source, checkpoint, shapes, arrays, output)
+        loaded = load_source(source, checkpoint, shapes, arrays, output, checkpoint_key)
         report = to_onnx(
             loaded.model,
             loaded.args,

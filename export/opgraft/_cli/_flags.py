@@ -1,8 +1,12 @@
 """Flags that name a model's inputs."""
 
+import os
 import re
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +20,10 @@ if TYPE_CHECKING:
 _SHAPE = "NAME:1x3x224x224"
 _Many = list[str] | None
 
-Inputs = Annotated[_Many, typer.Option(metavar="NAME=FILE.npy", help="An input's values.")]
+Inputs = Annotated[
+    _Many,
+    typer.Option(metavar="NAME=FILE.npy|FILE.npz", help="An input's values, or several by name."),
+]
 MinShapes = Annotated[
     _Many, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPE, help="The smallest shapes.")
 ]
@@ -68,19 +75,66 @@ def dynamic_axes(values: Iterable[str] | None) -> dict[str, dict[int, str]]:
     return axes
 
 
-def arrays(values: Iterable[str] | None) -> "dict[str, NDArray[Any]]":
+def _input(item: str) -> tuple[str | None, Path]:
+    """The input's name, if it is given, and the file."""
+    item = item.strip()
+    if item.lower().endswith(".npz") and ("=" not in item or os.path.isfile(item)):
+        return None, Path(item)
+    ((name, path),) = _entries("--input", [item], r"(.+?)=(.+)", "NAME=FILE.npy or FILE.npz")
+    return name, Path(path)
+
+
+def input_files(values: Iterable[str] | None) -> list[Path]:
+    return [_input(item)[1] for item in values or ()]
+
+
+def _read_array(file: IO[bytes]) -> "NDArray[Any]":
     import numpy as np
 
     from ..runtime._arrays import restore_bfloat16
 
-    loaded = {}
-    entries = _entries("--input", values or (), r"(.+?)=(.+)", "NAME=FILE.npy")
-    for name, path in _by_name("--input", entries).items():
-        with require_file(path).open("rb") as file:
-            try:
-                array = np.lib.format.read_array(file, allow_pickle=False)
-            except (ValueError, EOFError, MemoryError) as error:
-                raise InputError(f"{path} is not a whole .npy array: {summary(error)}") from error
-        native = array.astype(array.dtype.newbyteorder("="), copy=False)
-        loaded[name] = native.view(restore_bfloat16(native.dtype))
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    native = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return native.view(restore_bfloat16(native.dtype))
+
+
+def _read_archive(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
+    """With a name, the array of that name or the only one. Without, every array."""
+    with zipfile.ZipFile(path) as archive:
+        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+        if name is not None:
+            if name not in members and len(members) != 1:
+                raise InputError(
+                    f"expected {path} to hold {name} or a single array, got {list(members)}"
+                )
+            members = {name: members.get(name) or archive.namelist()[0]}
+        found = {}
+        for key, member in members.items():
+            with archive.open(member) as file:
+                found[key] = _read_array(file)
+        return found
+
+
+def _read_input(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
+    with require_file(path).open("rb") as file:
+        is_archive = file.read(2) == b"PK" or name is None
+        file.seek(0)
+        try:
+            if name is None or is_archive:
+                return _read_archive(name, path)
+            return {name: _read_array(file)}
+        except InputError:
+            raise
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            kind = ".npz archive" if is_archive else ".npy array"
+            raise InputError(f"{path} is not a whole {kind}: {summary(error)}") from error
+
+
+def arrays(values: Iterable[str] | None) -> "dict[str, NDArray[Any]]":
+    loaded: dict[str, NDArray[Any]] = {}
+    for item in values or ():
+        found = _read_input(*_input(item))
+        if twice := sorted(set(found) & set(loaded)):
+            raise InputError(f"--input names {twice[0]} twice")
+        loaded |= found
     return loaded

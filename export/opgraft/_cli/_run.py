@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from .._files import publish, require_distinct, require_file, staging
+from .._files import publish, staging
 from . import _flags
 from ._console import Device, Json, Kernels, Tf32, show
+from ._overwrites import protect, protect_model
 
 
 def _save(results: Mapping[str, Any], target: Path) -> None:
@@ -43,11 +44,11 @@ def run(
     tf32: Tf32 = True,
     as_json: Json = False,
 ) -> None:
-    """Run an ONNX file or an engine on .npy inputs."""
+    """Run an ONNX file or an engine on .npy or .npz inputs."""
     from ..runtime import load
 
-    if output:
-        require_distinct(require_file(model), output)
+    protect(_flags.input_files(input), output)
+    protect_model(model, output)
     arrays = _flags.arrays(input)
     results = load(model, device=device, kernels=kernels, tf32=tf32).run(arrays)
     if output:

@@ -5,8 +5,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
-import pickle
-import re
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,9 +16,10 @@ import numpy as np
 import torch
 
 from .. import ops  # noqa: F401  (a .pt2 file may call them)
-from .._errors import InputError, require_module, summary
+from .._errors import InputError, summary
 from .._files import require_distinct, require_file
 from ..runtime._arrays import BFLOAT16
+from ._checkpoint import load_checkpoint
 
 
 @dataclass
@@ -67,16 +67,19 @@ def _import(name: str) -> Any:
     return module
 
 
-def _from_factory(source: str) -> Source:
+def _from_factory(source: str, output: Path) -> Source:
     module, _, factory = source.rpartition(":")
     if not module or not factory:
         raise InputError(f"expected MODULE:FACTORY, FILE.py:FACTORY or FILE.pt2, got {source!r}")
+    if module.lower().endswith(".py"):
+        require_distinct(Path(module), output)
     try:
         made = functools.reduce(getattr, factory.split("."), _import(module))()
     except InputError:
         raise
     except Exception as error:  # the user's code may raise anything
         raise InputError(f"{source} failed: {type(error).__name__}: {summary(error)}") from error
+    _protect_modules(output)
     parts = made if isinstance(made, tuple) else (made,)
     if not 1 <= len(parts) <= 3 or not isinstance(parts[0], torch.nn.Module):
         raise InputError(
@@ -91,38 +94,13 @@ def _from_factory(source: str) -> Source:
     return loaded
 
 
-def _read_weights(path: Path) -> Any:
-    safetensors = path.suffix.lower() == ".safetensors"
-    read = (
-        require_module("safetensors.torch", "export").load_file
-        if safetensors
-        else functools.partial(torch.load, map_location="cpu", weights_only=True)
-    )
-    try:
-        return read(path)
-    except Exception as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and found:
-            raise InputError(
-                f"{path} holds a {found[1]} object, and only weights are loaded; "
-                "save the state_dict() alone"
-            ) from error
-        raise InputError(f"{path} is truncated or is not a checkpoint") from error
-
-
-def _load_checkpoint(model: torch.nn.Module, path: Path) -> None:
-    state = _read_weights(path)
-    for key in ("state_dict", "model"):  # where training scripts keep it
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping):
-        raise InputError(f"expected {path} to hold a state dict, got {type(state).__name__}")
-    if not set(state) & set(model.state_dict()):  # saved from DataParallel or torch.compile
-        state = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in state.items()}
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise InputError(f"{path} does not fit the model: {summary(error)[:600]}") from error
+def _protect_modules(output: Path) -> None:
+    """The factory's own module, and all that it has imported."""
+    if os.path.exists(os.path.realpath(output)):
+        for module in list(sys.modules.values()):
+            # Not by getattr, which makes a lazy module import itself.
+            if isinstance(file := inspect.getattr_static(module, "__file__", None), str):
+                require_distinct(Path(file), output)
 
 
 def _tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
@@ -158,7 +136,12 @@ def load_source(
     shapes: Mapping[str, Any],
     arrays: Mapping[str, Any],
     output: Path,
+    checkpoint_key: str | None = None,
 ) -> Source:
+    if checkpoint:
+        require_distinct(require_file(checkpoint), output)
+    elif checkpoint_key is not None:
+        raise InputError("expected --checkpoint with --checkpoint-key")
     if source.lower().endswith(".pt2"):
         if checkpoint:
             raise InputError("a .pt2 file holds its own weights; drop --checkpoint")
@@ -171,9 +154,9 @@ def load_source(
                 f"{source} is truncated or is not an exported program: {summary(error)}"
             ) from error
     else:
-        loaded = _from_factory(source)
+        loaded = _from_factory(source, output)
         if checkpoint:
-            _load_checkpoint(loaded.model, checkpoint)
+            load_checkpoint(loaded.model, checkpoint, checkpoint_key)
         if loaded.args is None and not shapes and not arrays:
             raise InputError(
                 f"{source} gives no example input; add --shape NAME:1x3x224x224 or "

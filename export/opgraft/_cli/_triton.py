@@ -64,6 +64,12 @@ def triton(
         from ..serve._repository import write_model
 
         report = write_model(
-            source, output, backend=backend, instances=instances, mount=mount, overwrite=overwrite
+            source,
+            output,
+            backend=backend,
+            instances=instances,
+            mount=mount,
+            overwrite=overwrite,
+            input_files=_flags.input_files(input),
         )
     show(report, as_json)

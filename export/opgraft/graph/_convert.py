@@ -11,7 +11,7 @@ import onnx.version_converter
 from onnx import helper
 
 from .._errors import InputError, summary
-from .._files import PathLike, publish, require_distinct, require_file, staging
+from .._files import PathLike, external_files, publish, require_distinct, require_file, staging
 from .._native import DOMAIN, DOMAIN_VERSION, library
 from ..runtime._model import graphs, our_functions, our_nodes, read_model, tensors
 from . import _bodies
@@ -131,6 +131,8 @@ def convert_onnx(source: PathLike, path: PathLike) -> ConvertReport:
     old, target = require_file(source), Path(path)
     require_distinct(old, target)
     model = read_model(old)
+    for weights in external_files(old, tensors(model)):
+        require_distinct(weights, target)
     _refuse_unknown_nodes(model, old)
     found = [node for graph in graphs(model.graph) for node in graph.node if _is_convertible(node)]
     converted = Counter(node.op_type for node in found)

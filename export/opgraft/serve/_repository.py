@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from google.protobuf import text_format
 from onnx import external_data_helper
 
 from .._errors import InputError, OpgraftError, require_choice
-from .._files import require_file, staging
+from .._files import external_files, require_file, staging, writing
 from .._libraries import onnxruntime_library, tensorrt_library
 from ..runtime._arrays import BFLOAT16
 from ..runtime._engine_runner import EngineRunner
@@ -86,8 +86,14 @@ def _check_target(source: Source, target: Path, overwrite: bool) -> None:
         raise InputError(f"{target} exists; pass --overwrite to replace it and all its versions")
     if not (target / "config.pbtxt").is_file():
         raise InputError(f"{target} has no config.pbtxt, so it is not replaced; move it away")
-    if source.path.resolve().is_relative_to(target.resolve()):
-        raise InputError(f"to replace {target} would delete {source.path}; move that out first")
+
+
+def _protect(inputs: Iterable[Path], target: Path) -> None:
+    """Neither a file nor a link on the way to it may be in the folder that is replaced."""
+    for file in inputs:
+        steps = (file, *file.absolute().parents)
+        if any(step.resolve().is_relative_to(target.resolve()) for step in steps):
+            raise InputError(f"to replace {target} would delete {file}; move that out first")
 
 
 def _check_tensors(infos: Sequence[TensorInfo], backend: str) -> None:
@@ -232,13 +238,18 @@ def write_model(
     instances: int = 1,
     mount: Path | None = None,
     overwrite: bool = False,
+    input_files: Sequence[Path] = (),
 ) -> RepositoryReport:
-    """`mount` is where Triton will see the repository, if not where it is now."""
+    """`mount` is where Triton will see the repository, if not where it is now.
+
+    `input_files` are those that the source's arrays came from, which must not be replaced.
+    """
     engine = engine_backend(require_file(source.path))
     backend = _choose_backend(backend, source, engine)
     require_choice("kernels", source.kernels, KERNELS)
     target, home = repository / source.name, mount or repository.resolve()
-    _check_target(source, target, overwrite)
+    _check_target(source, repository.resolve() / source.name, overwrite)
+    _protect([source.path, *input_files], target)
     if not home.is_absolute():
         raise InputError(f"expected --mount to be an absolute path, got {home}")
     if not source.tf32 and backend != "python":
@@ -246,6 +257,7 @@ def write_model(
 
     model = None if engine else read_model(source.path)
     if model:
+        _protect(external_files(source.path, tensors(model)), target)
         inputs, outputs = interface(model)
         _check_tensors([*inputs, *outputs], backend)
     batching, notes, runner = source.batching, [], None
@@ -263,7 +275,7 @@ def write_model(
     _place_instances(config, source.device, instances)
 
     _log.info("Writing %s", target)
-    with staging(repository / f".{source.name}") as scratch:
+    with staging(repository / f".{source.name}") as scratch, writing(target):
         folder = scratch / source.name
         (folder / "1").mkdir(parents=True)
         if backend == "python":
