@@ -175,7 +175,7 @@ def test_forward_mode_raises_for_each_input(name):
             func.jvp(one, (x,), (x,))
         with pytest.raises(NotImplementedError, match=NO_TANGENT):
             func.jacfwd(one)(x)
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward.mode"):
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"forward.mode"):
             one(forward_ad.make_dual(x, x))
 
 

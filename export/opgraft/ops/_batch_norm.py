@@ -1,4 +1,3 @@
-import torch
 from torch import Tensor
 
 from ._arguments import wide
@@ -6,6 +5,7 @@ from ._fx import fx_leaf
 from ._norm_ranks import Ranks
 from ._norm_stages import ACTIVATIONS, Layout, backward_data, backward_sums, moments, normalise
 from ._norm_training import by_batch, move_towards
+from ._transforms import is_tracing
 
 
 def _require_pair(names: str, first: Tensor | None, second: Tensor | None) -> None:
@@ -67,8 +67,8 @@ def across_ranks(
     output, mean, _, var, any_data = by_batch(
         input, residual, weight, bias, eps, layout, number, ranks
     )
-    if any_data is None and torch.jit.is_tracing():  # where a size is a tensor
-        any_data = torch.ones_like(mean) * (input.numel() > 0)
+    if any_data is None and is_tracing():  # where a size is a tensor
+        any_data = mean.new_ones(()) * (input.numel() > 0)
     if any_data is not None or input.numel() > 0:
         factor = momentum.to(mean.dtype) if isinstance(momentum, Tensor) else momentum
         factor = factor if any_data is None else factor * any_data

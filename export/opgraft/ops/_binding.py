@@ -10,7 +10,7 @@ import torch
 
 from .._native import CPU, UNKNOWN, Op, Plan, TensorSpec, evaluate, library
 from ._autograd import Backward, Library, register_gradient
-from ._transforms import under_func_grad
+from ._transforms import is_tracing, under_func_grad
 
 _LIBRARY = Library("opgraft", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
 _CACHED_PLANS = 256  # for each operator
@@ -152,7 +152,7 @@ def define(name: str, backward: Backward | None = None, saves: Sequence[str] = (
     each tensor named in `saves`, and `saved.shapes` and `saved.needs` by input name.
     """
     op = library().ops[name]
-    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call, unused-ignore]
     kernel = _kernel(op)
     for key in ("CPU", "CUDA"):
         _LIBRARY.impl(name, kernel, key)
@@ -162,7 +162,7 @@ def define(name: str, backward: Backward | None = None, saves: Sequence[str] = (
     count = len(op.inputs)
 
     def call(*args: Any) -> Any:
-        if torch.jit.is_tracing():
+        if is_tracing():
             _refuse_traced_attrs(op, args)
         return transformable(*args) if under_func_grad(*args[:count]) else overload(*args)
 

@@ -15,7 +15,6 @@ def fx_leaf(function: Function) -> Function:
     `torch.fx.wrap` does that only for calls made by the name in the function's own module.
     """
 
-    @functools.wraps(function)
     def leaf(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(value, Proxy):
@@ -24,4 +23,4 @@ def fx_leaf(function: Function) -> Function:
 
     # torch.compile limits the recompilations of each code object, so no two functions share one.
     leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)
-    return cast(Function, leaf)
+    return cast(Function, functools.update_wrapper(leaf, function))

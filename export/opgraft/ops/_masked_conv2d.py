@@ -6,6 +6,7 @@ from torch import Tensor
 from ._arguments import IntPair, autocast, in_layout_of, pair, runs_channels_last
 from ._binding import define
 from ._fx import fx_leaf
+from ._transforms import is_tracing
 
 _NAME = "masked_conv2d"
 
@@ -54,9 +55,7 @@ def conv_pads(
             f"got {padding!r} with stride {strides}"
         )
     # If a trace meets a kernel of another size, the mask no longer fits the output, and it raises.
-    kernel = (
-        [int(size) for size in weight.shape[2:]] if torch.jit.is_tracing() else weight.shape[2:]
-    )
+    kernel = [int(size) for size in weight.shape[2:]] if is_tracing() else weight.shape[2:]
     totals = [step * (size - 1) for step, size in zip(dilations, kernel, strict=False)]
     return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 

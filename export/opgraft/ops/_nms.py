@@ -6,6 +6,7 @@ from torch import Tensor
 from ._arguments import as_reals
 from ._binding import define
 from ._fx import fx_leaf
+from ._transforms import is_tracing
 
 _BY_WIDTH = {4: define("nms_padded"), 5: define("nms_rotated_padded")}
 
@@ -39,7 +40,7 @@ def nms_padded(
         tensors = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors]
     suppress = _BY_WIDTH[int(boxes.shape[-1])]
     thresholds = iou_threshold, score_threshold
-    if not torch.jit.is_tracing():  # where a tensor is refused, and not frozen
+    if not is_tracing():  # where a tensor is refused, and not frozen
         thresholds = float(iou_threshold), float(score_threshold)
     indices, count = suppress(*tensors, *thresholds, max_output)
     return (indices[0], count[0]) if single else (indices, count)
@@ -53,7 +54,7 @@ def _kept(
     iou_threshold: float,
     labels: Tensor | None,
 ) -> Tensor:
-    tracing = torch.jit.is_tracing()
+    tracing = is_tracing()
     if boxes.dim() != 2 or boxes.shape[1] != width:
         if not tracing and boxes.numel() == 0:  # as from torch.tensor([]); a trace would stay empty
             return boxes.new_empty(0, dtype=torch.int64)

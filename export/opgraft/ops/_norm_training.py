@@ -32,15 +32,15 @@ def _forward(
     return output, mean, invstd, unbiased, *pooled
 
 
-def _save(ctx: Any, inputs: Any, outputs: Any) -> None:
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
     """Keeps the input and two vectors, and the residual only if an activation follows it."""
     input, residual, weight, bias, _, layout, activation, ranks = inputs
-    mean, invstd, share = outputs[1], outputs[2], None if ranks is None else outputs[-1]
+    mean, invstd, share = output[1], output[2], None if ranks is None else output[-1]
     ctx.save_for_backward(
         input, mean, invstd, weight, bias, residual if activation else None, share
     )
     ctx.attrs, ctx.ranks = (*layout, activation), ranks
-    ctx.mark_non_differentiable(*outputs[1:])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 

@@ -1,4 +1,4 @@
-"""Tells when one of `torch.func`'s transforms, or forward-mode autograd, is at work on a call."""
+"""Tells when a `torch.func` transform, forward mode or `torch.jit.trace` is at work on a call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.func import debug_unwrap
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined, unused-ignore]
 
 
 class Whole(list[int]):

@@ -99,10 +99,10 @@ def _on_the_border(offset: Tensor, weight: Tensor, settings: list[Any]) -> Tenso
         """The offset that takes each tap at each output there."""
         taps = torch.arange(weight.shape[2 + axis], device=offset.device) * dilations[axis]
         cells = torch.arange(offset.shape[2 + axis], device=offset.device) * strides[axis]
-        return pads[axis] - 1 - taps[:, None] - cells
+        return torch.sub(pads[axis] - 1 - taps[:, None], cells)
 
     def reaches(axis: int, border: Tensor) -> Tensor:
-        return moves.select(4, axis).to(wide(offset.dtype)) == border
+        return torch.eq(moves.select(4, axis).to(wide(offset.dtype)), border)
 
     found = reaches(0, to_border(0)[:, None, :, None]) | reaches(1, to_border(1)[:, None])
     return found.unsqueeze(4).expand_as(moves).flatten(1, 4)
