@@ -26,10 +26,6 @@ PRIVATE = {
     "torch.nn.modules.batchnorm._BatchNorm": (
         "the only base that all batch norms share, by which other libraries find and freeze them"
     ),
-    "torch.nn.modules.batchnorm._NormBase": (
-        "gives our norm torch's state and checkpoint loading; every public subclass is one that "
-        "torch's converter would replace"
-    ),
     "aten._assert_tensor_metadata": IN_GRAPHS,
     "aten._batch_norm_no_update": IN_GRAPHS,
     "aten._native_batch_norm_legit": IN_GRAPHS,

@@ -68,6 +68,7 @@ def users(node: Node) -> list[Node]:
         for user in node.users
         if kind(user) not in _SHAPE_READS | FACTORIES
         and not (kind(user) in _LIKE_SECOND and user.args[0] is not node)
+        and not (kind(user) in (aten.slice, aten.select) and user.users and not users(user))
     ]
 
 
