@@ -164,7 +164,7 @@ def test_near_misses(function, reason):
 def test_channels_before_frames(function):
     outcome = rewritten(
         Model(lambda m, x: function(x, TSM)),
-        torch.randn(1, 8, 4, 3, 5),
+        torch.randn(2, 8, 4, 3, 5),
         dynamic=[{0: "n", 3: "h"}],
         other=(torch.randn(3, 8, 4, 2, 5),),
     )
@@ -257,14 +257,18 @@ def filled_from_a_buffer(m, x):
         added_to_the_clip,
         first_clip_added,
         first_clip_assigned,
-        assigned_to_the_first_clip,
         through_half,
         filled_from_a_buffer,
     ],
 )
 def test_what_only_looks_like_a_shift_in_the_example(function):
-    model, other = Model(function, fill=torch.zeros(())), torch.randn(3, 4, 8, 3, 5)
-    assert rewritten(model, X[:1], dynamic=[{0: "n"}], other=(other,)).done == []
+    model = Model(function, fill=torch.zeros(()))
+    assert rewritten(model, X[:1], dynamic=[{0: "n"}]).done == []
+
+
+def test_a_shift_of_the_first_clip_leaves_the_others_zero():
+    model, other = Model(assigned_to_the_first_clip), torch.randn(3, 4, 8, 3, 5)
+    assert rewritten(model, X, dynamic=[{0: "n"}], other=(other,)).calls["slice_scatter"]
 
 
 def test_a_second_addition_stays():

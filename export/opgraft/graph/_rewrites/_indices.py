@@ -41,6 +41,15 @@ def _size(size: Any) -> Polynomial:
     return _factored(size.node.expr)
 
 
+def same_size(first: Any, second: Any) -> bool:
+    """By their expressions alone: torch also counts on guards that only the example met."""
+    return _size(first) == _size(second)
+
+
+def same_shape(first: Node, second: Node) -> bool:
+    return list(map(_size, value(first).shape)) == list(map(_size, value(second).shape))
+
+
 def multiples(reshapes: Iterable[Node], period: int) -> dict[str, Polynomial]:
     """The sizes `s` that are `period * (s // period)`, or one of the reshapes would fail."""
     found: dict[str, Polynomial] = {}

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from ._graph import Graph
+from ._indices import same_shape, same_size
 from ._literals import filled_with
-from ._nodes import CASTS, RESHAPES, arguments, aten, is_tensor, kind, same, value
+from ._nodes import CASTS, RESHAPES, arguments, aten, is_tensor, kind, value
 
 UNSET = -1  # in a table: what `empty` has left there
 
@@ -65,7 +66,7 @@ def _covers_axis(args: dict[str, Any]) -> bool:
     if args["start"] not in (None, 0) or args["step"] != 1:
         return False
     if isinstance(end, Node):
-        return same([value(end)], [size])
+        return same_size(value(end), size)
     return end is None or end >= (size if type(size) is int else sys.maxsize)
 
 
@@ -76,7 +77,8 @@ def _passed_whole(node: Node, args: dict[str, Any]) -> Node | None:
     if kind(node) in _PADS:
         return args["self"] if all(amount == 0 for amount in args["pad"]) else None
     if kind(node) == aten.copy or kind(node) in _COPIES:
-        return args.get("src", args["self"])
+        source: Node = args.get("src", args["self"])
+        return source
     return None
 
 
@@ -135,7 +137,7 @@ class Tracer:
             return None
         args = arguments(node)
         if part := _passed_whole(node, args):
-            is_alike = part not in self.zeros and same(value(part).shape, value(node).shape)
+            is_alike = part not in self.zeros and same_shape(part, node)
             return self._of(part) if is_alike else None
         if what in _PADS:
             if args.get("mode", "constant") != "constant" or args["value"]:
@@ -155,7 +157,7 @@ class Tracer:
             return None
         first, last = self.origins[inputs[0]], self.origins[inputs[-1]]
         if (first.clip, first.tracked) != (last.clip, last.tracked) or not all(
-            same(value(each).shape, value(node).shape) for each in inputs
+            same_shape(each, node) for each in inputs
         ):
             return None
         if len(inputs) == 1:

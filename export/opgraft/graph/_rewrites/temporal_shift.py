@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ._graph import Graph, Miss, require_dtype
-from ._nodes import ancestors, aten, is_tensor, same, sizes, users, value
+from ._indices import same_shape
+from ._nodes import ancestors, aten, is_tensor, sizes, users, value
 from ._origins import UNSET, Origins, Tracer, numbered
 
 NAME = "temporal shift"
@@ -84,7 +85,7 @@ def _replace(graph: Graph, node: Node, clip: Node, shifts: list[int], time_axis:
 def _is_like_clip(node: Node, found: Origins) -> bool:
     if not is_tensor(node) or found.clip is None or (whole := numbered(found.clip)) is None:
         return False
-    return found.tracked == whole.tracked and same(value(node).shape, value(found.clip).shape)
+    return found.tracked == whole.tracked and same_shape(node, found.clip)
 
 
 def apply(graph: Graph) -> None:
