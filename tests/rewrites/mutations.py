@@ -142,7 +142,7 @@ def _change(node, random):
         raise ValueError("nothing has changed")
     if node.target in (aten.view.default, aten.expand.default):
         # With no guards, torch takes sizes that are equal in the example for the same.
-        sizes = zip(fx.map_arg(node.args[1], value), value(node).shape, strict=True)
+        sizes = zip(fx.map_arg([*node.args[1]], value), value(node).shape, strict=True)
         if not all(same([asked], [size]) or same([asked], [-1]) for asked, size in sizes):
             raise ValueError("the shape has changed")
     return _evaluate(node, value(node)), f"{before} became {node.format_node()}"
