@@ -1,7 +1,6 @@
 """After a decision, a difference passes only if rounding explains it."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -174,23 +173,31 @@ def test_a_wrong_decision_on_right_inputs_is_named(files):
     assert "(from ArgMin in the model) differs in" in report.mismatch.message
 
 
-def test_an_engines_near_ties_pass(tensorrt_stand_in, tmp_path, caplog):
-    """The gathered rows do not show the choice, so the engine is built again to expose it."""
-    graph = """(float16[2000, 8] x, float16[2000, 8] v) => (int64[2000, 1] i, float16[2000, 1] y) {
-        e = Sigmoid(x)
-        n = Neg(e)
-        i = ArgMax<axis = 1>(e)
+@pytest.mark.parametrize("output", ["i = Identity(j)", "i = GatherElements<axis = 1>(table, j)"])
+def test_an_engines_near_ties_pass(tensorrt_stand_in, output, tmp_path, monkeypatch):
+    """Where no output shows the choice, the engine is built again to expose it."""
+    from ..support import fake_tensorrt
+
+    def evaluate(self, read, original=fake_tensorrt.IExecutionContext._evaluate):
+        """With as many bits as TF32 keeps."""
+        return original(self, lambda *args: read(*args).astype(np.float16).astype(np.float32))
+
+    monkeypatch.setattr(fake_tensorrt.IExecutionContext, "_evaluate", evaluate)
+    graph = "(float[20000, 8] x, float[20000, 8] v) => (int64[20000, 1] i) {%s}"
+    graph %= f"""
+        n = Neg(x)
         j = ArgMax<axis = 1>(n)
-        y = GatherElements<axis = 1>(v, j)
-    }"""
+        shape = Shape(v)
+        codes = Constant<value_ints = [5, 3, 9, 20, 11, 17, 13, 40]>()
+        table = Expand(codes, shape)
+        {output}"""
     source = graphs.write(tmp_path, graph)
     built = opgraft.build_engine(source, tmp_path / "m.engine", backend="tensorrt", verify=True)
     assert built.flipped > 0
     report = verify(built.path, source)
     assert (report.mismatch, report.runs[0].flipped) == (None, built.flipped)
-    onnx.save(onnx.load(source), other := tmp_path / "other.onnx")
-    wrong = edited(other, lambda model: setattr(nodes(model, "Neg")[0], "op_type", "Abs"))
-    assert verify(built.path, wrong).mismatch.tensor == "y"
+    wrong = edited(source, lambda model: setattr(nodes(model, "Neg")[0], "op_type", "Abs"))
+    assert verify(built.path, wrong).mismatch.tensor == "i"
 
 
 def test_inputs_move_only_as_far_as_the_measured_noise():
@@ -209,3 +216,13 @@ def test_one_wrong_row_among_many():
     assert count_outliers(got, want, 1e-2) == 0
     got[9] = 0
     assert count_outliers(got, want, 1e-2) == 4
+
+
+def test_noise_with_heavy_tails_is_followed_but_a_fault_among_equal_values_is_not():
+    random = np.random.default_rng(0)
+    scores = np.exp(random.normal(-6, 2, 9000)).astype(np.float32)
+    noisy = (scores * (1 + 0.01 * random.laplace(size=scores.size))).astype(np.float32)
+    assert np.abs(noisy / scores - 1).max() > 0.08
+    assert np.array_equal(toward(scores, noisy, 1e-2), noisy)
+    faulty = np.where(scores > 0.3, scores * 1.2, scores)
+    assert np.abs(toward(scores, faulty, 1e-2) / scores - 1).max() < 0.06

@@ -6,6 +6,7 @@ stream, and its outputs land only when that stream runs. This proves nothing abo
 
 import contextlib
 import ctypes
+import os
 import pickle
 import sys
 import types
@@ -128,7 +129,8 @@ class IExecutionContext:
 class ICudaEngine:
     def __init__(self, content, profile):
         model = onnx.load_from_string(content)
-        inferred = {value.name: value for value in model.graph.value_info}
+        graph = onnx.shape_inference.infer_shapes(model).graph
+        inferred = {value.name: value for value in [*graph.value_info, *graph.output]}
         for output in model.graph.output:  # TensorRT works out the rank of each
             output.CopyFrom(inferred.get(output.name, output))
         (inputs, outputs), names = interface(model), input_names(model)
@@ -199,6 +201,7 @@ class OnnxParser:
 
     def parse(self, content, path):
         model = onnx.load_from_string(content)
+        onnx.load_external_data_for_model(model, os.path.dirname(path))  # an engine holds them
         if lacks_a_standard_plugin(model):
             self._logger.log(real.ILogger.ERROR, "plugin was not found in the plugin registry")
             return False
@@ -212,7 +215,7 @@ class OnnxParser:
             for name, parsed in input_names(model).items()
         ]
         vars(self._network).update(
-            content=content,
+            content=model.SerializeToString(),
             num_layers=len(layers),
             get_layer=layers.__getitem__,
             num_inputs=len(inputs),

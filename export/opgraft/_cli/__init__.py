@@ -7,10 +7,9 @@ from typing import Any
 
 import typer
 
-from .._errors import OpgraftError
+from .._errors import OpgraftError, debugging
 from ._bench import bench
 from ._build import build
-from ._console import debugging
 from ._convert import convert
 from ._doctor import doctor
 from ._export import export

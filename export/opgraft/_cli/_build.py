@@ -6,7 +6,6 @@ import typer
 from .._errors import InputError
 from . import _flags
 from ._console import Json, Kernels, Tf32, progress, show
-from ._overwrites import protect, protect_model
 
 
 def build(
@@ -49,8 +48,6 @@ def build(
     if missing := (set(low) | set(high)) - set(usual):
         raise InputError(f"expected --opt-shapes for {', '.join(sorted(missing))} as well")
     shapes = {name: (low.get(name, opt), opt, high.get(name, opt)) for name, opt in usual.items()}
-    protect([timing_cache] if timing_cache else [], output)
-    protect_model(model, output, timing_cache)
     with progress():
         from ..runtime import build_engine
 

@@ -4,7 +4,6 @@ import dataclasses
 import io
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -12,16 +11,14 @@ from typing import Annotated, Any
 
 import typer
 
+from .._errors import debugging
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Kernels = Annotated[
     str, typer.Option(metavar="auto|all|none", help="Which nodes run as kernels, not as bodies.")
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to run.")]
 Tf32 = Annotated[bool, typer.Option(help="Let a GPU round float32 products to TF32.")]
-
-
-def debugging() -> bool:
-    return os.environ.get("OPGRAFT_DEBUG", "0") not in ("", "0")
 
 
 @contextmanager

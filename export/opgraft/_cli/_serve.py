@@ -7,11 +7,11 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from .._errors import InputError, require_module
+from .._errors import InputError, debugging, require_module
 from .._files import require_file
 from ..serve._settings import MIB, Batching, Limits, Source
 from . import _flags
-from ._console import Device, Json, Kernels, Tf32, debugging, show
+from ._console import Device, Json, Kernels, Tf32, show
 
 _T = TypeVar("_T")
 _DAY = 86400

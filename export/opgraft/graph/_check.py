@@ -96,7 +96,7 @@ class Checker:
 
         checks = []
         for kernels in modes:
-            _log.info("Checking the file %s", _HOW[kernels])
+            _log.info("Checking the file %s our library", "with" if kernels == "all" else "without")
             try:
                 outcomes = examine_file(file, cases, self._reference, tolerance, kernels)
             except OpgraftError as error:

@@ -13,12 +13,20 @@ from typing import Any
 import onnx
 
 from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, require_choice
-from .._files import PathLike, publish, require_distinct, require_file, staging, write_atomically
+from .._files import (
+    PathLike,
+    external_files,
+    publish,
+    require_distinct,
+    require_file,
+    staging,
+    write_atomically,
+)
 from . import _cuda, _network, _rtx, _tensorrt
 from ._compare import mention_flips
 from ._engine_check import EngineCheck, Outcome
 from ._inline import drop_bodies, inline
-from ._model import interface, our_nodes, read_model
+from ._model import interface, our_nodes, read_model, tensors
 from ._placement import Placement, bodies, place
 from ._profile import Profile, Ranges, add_profile, choose_profile
 from ._runner import check_names
@@ -158,6 +166,11 @@ def build_engine(
     if isinstance(compute_capabilities, str):
         compute_capabilities = [compute_capabilities]
     model = read_model(source)
+    for weights in external_files(source, tensors(model)):
+        for output in filter(None, (target, timing_cache)):
+            require_distinct(weights, Path(output))
+    if timing_cache:
+        require_distinct(Path(timing_cache), target)
     inputs, example = interface(model)[0], example_shapes(model)
     check_names("input", list(shapes or {}), inputs)
     chosen = _choose_backend(backend, bool(compute_capabilities))

@@ -15,12 +15,21 @@ def repeated(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     return array[np.ix_(*(np.arange(want) % max(have, 1) for want, have in pairs))]
 
 
-def _others(rows: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
+def _as_rows(array: NDArray[Any]) -> NDArray[Any]:
+    return array.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
+
+
+def _others(tiled: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
     """Another row for each. A row is along the last axis, so that a box stays a box."""
+    if tiled.ndim > 2 and (height := tiled.shape[-2]) > 1:  # a picture stays a picture
+        shifts = 1 + (height // 3 + np.arange(len(tiled))) % (height - 1)
+        tiled = np.stack([np.roll(*pair, axis=-2) for pair in zip(tiled, shifts, strict=True)])
+        return _as_rows(tiled)
+    rows = _as_rows(tiled)
     if (rows == rows[0]).all():
         length = rows.shape[1]
-        shifts = 1 + np.arange(len(rows))[:, None] % max(length - 1, 1)
-        return np.take_along_axis(rows, (np.arange(length) + shifts) % length, 1)
+        shifts = 1 + np.arange(len(rows)) % max(length - 1, 1)
+        return np.take_along_axis(rows, (np.arange(length) + shifts[:, None]) % length, 1)
     return rows[random.permutation(len(rows))]
 
 
@@ -36,21 +45,20 @@ def resized(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     if not is_new.any():
         return tiled
     random = np.random.default_rng(list(shape))
-    rows = tiled.reshape(-1, shape[-1] if len(shape) > 1 else 1)
     distinct = 0 if array.dtype.kind in "biu" else np.unique(array.astype(np.float64)).size
     if distinct == 0 or (distinct == _MASK_VALUES and array.size > _MASK_VALUES):
-        return np.where(is_new, _others(rows, random).reshape(shape), tiled)
+        return np.where(is_new, _others(tiled, random).reshape(shape), tiled)
 
-    own = rows.astype(np.float64)
+    own = _as_rows(tiled).astype(np.float64)
     if distinct == 1:  # as in an example of zeros or ones
         others = random.uniform(size=own.shape) * (own if own.any() else 1)
     else:
-        others = _others(own, random)
+        others = _others(tiled, random).astype(np.float64)
         # A row that drew itself, or a copy of itself, is blended with the mean row.
         others = np.where((others == own).all(1, keepdims=True), own.mean(0), others)
-    # Rows that grew longer have their own values twice, so there each element gets its own share.
-    each = shape[-1] > array.shape[-1]
-    share = random.uniform(0.25, 0.75, own.shape if each else (len(own), 1))
+    # No two rows get one share, nor two elements where a row grew and has its values twice.
+    count = own.size if shape[-1] > array.shape[-1] else len(own)
+    share = np.linspace(0.2, 0.7, count).reshape(len(own), -1)
     with np.errstate(invalid="ignore"):
         blend = (own + share * (others - own)).reshape(shape)
     return np.where(is_new & np.isfinite(blend), blend.astype(array.dtype), tiled)

@@ -15,7 +15,15 @@ from .._errors import InputError, OpgraftError
 from .._files import require_file
 from ._arrays import restore_bfloat16
 from ._build import build_engine
-from ._checking.examining import Case, Failure, File, Outcome, examine_engine, examine_file
+from ._checking.examining import (
+    AGREES_INSIDE,
+    Case,
+    Failure,
+    File,
+    Outcome,
+    examine_engine,
+    examine_file,
+)
 from ._checking.sessions import run_as
 from ._compare import TOLERANCES, first_difference, mention_flips
 from ._engine_check import rebuilt
@@ -227,11 +235,10 @@ def verify(
                 # Saved outputs show nothing inside, but the file's own bodies do.
                 own = [case for _, case in _expected(subject.file, [sample], [])]
                 again = subject.examine(own, subject.file, tolerance)[-1].failure
-                if again and again.tensor:
-                    failure = replace(failure, tensor=again.tensor, how=again.how)
+                again = again or replace(failure, untraced=AGREES_INSIDE)
+                failure = again if again.tensor else replace(failure, untraced=again.untraced)
             report.mismatch = _describe(failure, subject.file, source)
             if not failure.tensor:
-                why = "every tensor agrees with the bodies once it is exposed"
-                why = why if subject.file else "that needs the ONNX file"
+                why = failure.untraced
                 report.notes.append(f"the fault was not traced inside the model, as {why}")
     return report

@@ -20,6 +20,8 @@ from .rounding import first_overflow, narrowest, rounded, widened
 from .sessions import Arrays, Executable, Witness, as_deployed, as_written, run_as
 from .skeleton import Skeleton, Tensor
 
+AGREES_INSIDE = "every tensor agrees with the bodies once it is exposed"
+
 _log = logging.getLogger("opgraft")
 
 
@@ -44,6 +46,8 @@ class Failure:
     """The first one that is wrong, if it was found."""
     how: str = ""
     overflows: bool = False
+    untraced: str = "that needs the ONNX file"
+    """Why no tensor is named."""
 
 
 @dataclass(frozen=True)
@@ -97,10 +101,9 @@ def _traced(
     try:
         found = Search(skeleton, ours(), theirs(), tolerance).first_wrong(verdict.output)
     except OpgraftError as error:  # the failure stands, only less well described
-        _log.info("The search failed: %s", error)
-        return failure
+        return replace(failure, untraced=f"the search failed: {error}")
     if found is None:
-        return failure
+        return replace(failure, untraced=AGREES_INSIDE)
     how = verdict.reason if found[0] == verdict.output else found[1]
     return replace(failure, tensor=skeleton.computed[found[0]], how=how)
 

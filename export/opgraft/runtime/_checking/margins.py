@@ -12,7 +12,7 @@ _MEDIANS = 30
 _FEWEST_FOR_A_MEDIAN = 8
 # Shares of the tolerance. The first is about one step of the narrowest type.
 _LEAST_NOISE, _UNMEASURED_NOISE = 0.1, 0.2
-_OUTLIER = 10  # times the tolerance
+_OUTLIER = 10  # times the tolerance; a real network's errors have such tails
 
 
 def _scale(values: NDArray[Any], typical: NDArray[Any]) -> NDArray[Any]:
@@ -31,8 +31,11 @@ def toward(own: NDArray[Any], other: NDArray[Any], tolerance: float) -> NDArray[
     if start.size:
         scale = _scale(start, start) + np.finfo(own.dtype).tiny
         measured = start.size >= _FEWEST_FOR_A_MEDIAN
+        # Where most values agree exactly, the median of the rest is not known to be rounding's.
+        widespread = start.size >= np.unique(own[~differs]).size
+        most = _OUTLIER * tolerance if widespread else tolerance
         noise = _MEDIANS * np.median(np.abs(end - start) / scale) if measured else 0
-        margin = scale * np.clip(noise, _LEAST_NOISE * tolerance, tolerance)
+        margin = scale * np.clip(noise, _LEAST_NOISE * tolerance, most)
         moved[differs] = np.clip(end, start - margin, start + margin)
     return moved
 

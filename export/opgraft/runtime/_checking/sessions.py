@@ -19,7 +19,7 @@ from .skeleton import FLOATS, Skeleton
 Arrays = Mapping[str, Any]
 
 # Exposed tensors are all held at once, and each batch of them costs a load or a build.
-_BYTES_AT_ONCE, _FIRST_BATCH, _LARGEST_BATCH = 1 << 27, 32, 512
+_BYTES_AT_ONCE, _FIRST_BATCH, _LARGEST_BATCH = 1 << 29, 32, 512
 
 _log = logging.getLogger("opgraft")
 
