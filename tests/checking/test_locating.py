@@ -92,7 +92,6 @@ def test_the_rewrite_that_caused_it_is_named(tmp_path, monkeypatch):
     assert 'the export rewrote that module ("temporal shift in 1' in verify(path).mismatch.message
 
 
-@pytest.mark.skip(reason="x")
 def test_a_folded_norm_is_named_by_verify(tmp_path):
     model, x = shifted()
     opgraft.to_onnx(model, x, plain := tmp_path / "plain.onnx", rewrite=False)

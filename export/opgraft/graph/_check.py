@@ -38,7 +38,7 @@ def _wrong(failure: Failure, kernels: str, case: Case) -> WrongFileError:
         message = f"output {failure.output} {failure.reason}, {_HOW[kernels]} at {case}"
         if tensor:
             message += f"; the first difference is that {tensor} {failure.how}"
-    return WrongFileError(message, tensor and tensor.module)
+    return WrongFileError(message, tensor.module if tensor else None)
 
 
 class Checker:

@@ -14,7 +14,7 @@ from . import _save
 from ._capture import Captured
 from ._lower import functional, lower
 from ._report import Finding
-from ._rewrites import rewrite, with_own_constants
+from ._rewrites import by_module, rewrite, with_own_constants
 
 _log = logging.getLogger("opgraft")
 
@@ -46,13 +46,14 @@ class Writer:
         _log.info("Rewriting the graph" if rewriting else "Preparing the graph")
         program = with_own_constants(functional(captured.program))
         rewrites, near_misses = rewrite(program, rules) if rewriting else ([], [])
+        rewritten = by_module(program, rewrites)
         _log.info("Converting to ONNX")
         names = self.input_names, self.output_names
         model = lower(program, self.opset, self.precision, *names, self.dynamic_shapes)
         shapes = [list(getattr(leaf, "shape", ())) for leaf in captured.fed(captured.leaves())]
         model.metadata_props[EXAMPLE_SHAPES] = json.dumps(shapes)
         if rewrites:
-            model.metadata_props[REWRITES] = json.dumps([[f.module, str(f)] for f in rewrites])
+            model.metadata_props[REWRITES] = json.dumps(rewritten)
         _log.info("Writing the file")
         graph = model.graph
         return Written(

@@ -15,7 +15,7 @@ from ._runner import TensorInfo
 
 # Metadata: a JSON list with the shape that each input had in the export's example.
 EXAMPLE_SHAPES = "ai.opgraft.example_shapes"
-# Metadata: a JSON list with a pair for each rewrite, of its module and its line in the report.
+# Metadata: a JSON list with pairs of a module, and the report's line for a rewrite of it.
 REWRITES = "ai.opgraft.rewrites"
 # A node's metadata, in which torch lists the enclosing modules and then the node.
 SCOPES = "pkg.torch.onnx.name_scopes"

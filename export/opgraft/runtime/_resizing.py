@@ -12,7 +12,8 @@ _MASK_VALUES = 2
 def repeated(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     """The example, cut or tiled."""
     pairs = zip(shape, array.shape, strict=True)
-    return array[np.ix_(*(np.arange(want) % max(have, 1) for want, have in pairs))]
+    tiled: NDArray[Any] = array[np.ix_(*(np.arange(want) % max(have, 1) for want, have in pairs))]
+    return tiled
 
 
 def _as_rows(array: NDArray[Any]) -> NDArray[Any]:

@@ -98,7 +98,7 @@ class _OnnxSubject:
             )
 
     def examine(self, cases: list[Case], source: File | None, tolerance: float) -> list[Outcome]:
-        reference = source and source.as_reference
+        reference = source.as_reference if source else None
         return examine_file(self._file, cases, reference, tolerance, self._kernels, self._gpu)
 
 

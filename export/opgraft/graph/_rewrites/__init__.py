@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from .._capture import sizes_of_one_stay_dynamic
 from .._report import Finding
 from . import deformable_attention, interlace, masked_conv, norms, temporal_shift, torchvision_ops
-from ._graph import Graph, failure
+from ._graph import MADE_BY, Graph, failure, module_of
 
 # Norms come first: a folded one leaves a convolution that a mask may then select from.
 RULES = [norms, interlace, temporal_shift, masked_conv, deformable_attention, torchvision_ops]
@@ -75,3 +75,10 @@ def rewrite(
                 failures.append(Finding(name, "", failure(error)))
                 del rules[name]
     return [], failures
+
+
+def by_module(program: ExportedProgram, rewrites: list[Finding]) -> list[tuple[str, str]]:
+    """Each rewrite's line, under its own module and its new node's. A fold has two."""
+    made = [(module_of(n), n.meta[MADE_BY]) for n in program.graph.nodes if MADE_BY in n.meta]
+    pairs = [(finding.module, finding) for finding in rewrites] + made
+    return list(dict.fromkeys((module, str(finding)) for module, finding in pairs))

@@ -63,6 +63,8 @@ __all__ = [
 
 _log = logging.getLogger("opgraft")
 
+# In a node's `meta`: the rewrite that made it.
+MADE_BY = "opgraft_rewrite"
 # Those that our nodes take in a file.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _VIEWS = {aten.view, aten.reshape, aten.unflatten, aten.flatten, aten.slice, aten.select}
@@ -241,6 +243,7 @@ class Graph:
             raise Miss("our node's result would differ in dtype or rank")
         self._redirect(old, new)
         self.rewrites.append(Finding(self.rule, module_of(module or old), what))
+        new.meta[MADE_BY] = self.rewrites[-1]
 
     def miss(self, node: Node, reason: str) -> None:
         self.near_misses.append(Finding(self.rule, module_of(node), reason))

@@ -72,7 +72,7 @@ class _Steerable:
     def __init__(self, skeleton: Skeleton, opset: int) -> None:
         self.model, self._types = skeleton.copy_model(), skeleton.types
         self._graph = self.model.graph
-        self._keep_zeros = {"allowzero": 1} if opset >= 14 else {}
+        self._keep_zeros: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
         del self._graph.node[:]
         for name, value in ((_FLAT, -1), (_ZERO, 0)):
             self._graph.initializer.append(

@@ -40,7 +40,8 @@ def _favouring(values: NDArray[Any], margin: NDArray[Any], picks: NDArray[Any]) 
         )
     padded[..., :-1] = values - margin
     np.put_along_axis(padded, picks, raised, -1)
-    return np.clip(padded[..., :-1], values - margin, values + margin)
+    moved: NDArray[Any] = np.clip(padded[..., :-1], values - margin, values + margin)
+    return moved
 
 
 def _rows(array: NDArray[Any], batch: int, count: int) -> NDArray[Any] | None:

@@ -62,8 +62,8 @@ def judge(
     try:
         for followed in filter(None, (follow(follower, feeds, guide) for guide in guides)):
             results = {output: followed.results[output] for output in want}
-            pair = (got, results) if reference_follows else (results, want)
-            name, reason, error = compare(*pair, tolerance, decided)
+            subject, reference = (got, results) if reference_follows else (results, want)
+            name, reason, error = compare(subject, reference, tolerance, decided)
             verdict = Verdict(error, followed.flipped, name, reason, followed.executable)
             if not name:
                 break
