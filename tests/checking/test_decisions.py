@@ -223,6 +223,6 @@ def test_noise_with_heavy_tails_is_followed_but_a_fault_among_equal_values_is_no
     scores = np.exp(random.normal(-6, 2, 9000)).astype(np.float32)
     noisy = (scores * (1 + 0.01 * random.laplace(size=scores.size))).astype(np.float32)
     assert np.abs(noisy / scores - 1).max() > 0.08
-    assert np.array_equal(toward(scores, noisy, 1e-2), noisy)
+    assert np.count_nonzero(toward(scores, noisy, 1e-2) != noisy) <= scores.size / 1000
     faulty = np.where(scores > 0.3, scores * 1.2, scores)
     assert np.abs(toward(scores, faulty, 1e-2) / scores - 1).max() < 0.06

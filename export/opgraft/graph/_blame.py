@@ -58,7 +58,7 @@ def checked(
         return checker.check(written.path)
     except WrongFileError as error:
         parts = [str(error)]
-        if written.rewrites:
+        if written.rewrites and not error.branch:
             passes = functools.partial(_passes, writer, checker, written.path.parent)
             parts.append(_cause(written.rewrites, error.module, passes))
         raise VerificationError("; ".join([*parts, "nothing was written"])) from error.__cause__

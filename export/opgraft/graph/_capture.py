@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from .._errors import InputError
 from ..compat.mmcv._capture import capturable as mmcv_capturable
+from ._branches import Branch, branches_in
 from ._diagnosis import quiet_torch, refuse_capture
 from ._named_sizes import tied_by_name
 
@@ -23,6 +24,7 @@ class Captured:
     reference: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    branches: tuple[Branch, ...] = ()
 
     def leaves(self) -> list[Any]:
         """The example's values, one for each of the program's user inputs."""
@@ -96,6 +98,7 @@ def capture(
         quiet_torch(),
     ):
         try:
-            return Captured(export(), model, args, kwargs)
+            program = export()
         except Exception as error:  # the user's forward ran, and may raise anything
             refuse_capture(model, error, export)
+    return Captured(program, model, args, kwargs, branches_in(program, dynamic_shapes))

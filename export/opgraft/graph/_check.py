@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +12,31 @@ from numpy.typing import NDArray
 
 from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, summary
 from .._libraries import onnxruntime_library
-from ..runtime._checking.examining import Case, Failure, File, examine_file
+from ..runtime._checking.examining import Case, Failure, File, Outcome, examine_file
 from ..runtime._compare import TOLERANCES
 from ..runtime._model import interface, our_nodes
 from . import _second_shape
+from ._branches import Branch
 from ._capture import Captured
 from ._reference import Reference
 from ._report import Check
 
 _HOW = {"none": "on stock ONNX Runtime", "all": "with our kernels"}
+_MOST_BRANCHES, _TRIES_FOR_A_BRANCH = 4, 3
 
 _log = logging.getLogger("opgraft")
 
 
 class WrongFileError(VerificationError):
-    def __init__(self, message: str, module: str | None = None) -> None:
-        """`module` is where the file first goes wrong, if that is known."""
-        super().__init__(message)
-        self.module = module
+    def __init__(
+        self, message: str, module: str | None = None, branch: Branch | None = None
+    ) -> None:
+        """`module` is where the file first goes wrong, and `branch` is why, if they are known."""
+        super().__init__(f"{message}; {branch.advice()}" if branch else message)
+        self.module, self.branch = module, branch
 
 
-def _wrong(failure: Failure, kernels: str, case: Case) -> WrongFileError:
+def _wrong(failure: Failure, kernels: str, case: Case, branch: Branch | None) -> WrongFileError:
     tensor = failure.tensor
     if failure.overflows:
         message = f'{tensor} {failure.how}; use precision="bf16", or rescale it'
@@ -38,7 +44,7 @@ def _wrong(failure: Failure, kernels: str, case: Case) -> WrongFileError:
         message = f"output {failure.output} {failure.reason}, {_HOW[kernels]} at {case}"
         if tensor:
             message += f"; the first difference is that {tensor} {failure.how}"
-    return WrongFileError(message, tensor.module if tensor else None)
+    return WrongFileError(message, tensor.module if tensor else None, branch)
 
 
 class Checker:
@@ -53,12 +59,16 @@ class Checker:
             self._examples.append((captured.leaves(), self._reference.results(captured.leaves())))
         except Exception as error:  # the user's forward may raise anything
             raise InputError(f"the model fails on its example inputs: {summary(error)}") from error
-        if _second_shape.is_dynamic(captured):
-            self._add_second_shape(captured)
+        dynamic = _second_shape.is_dynamic(captured)
+        if dynamic and (cause := self._add_first_of(_second_shape.candidates(captured))):
+            self._notes.append(f"checked at one shape only: {cause}")
+        self._branches: dict[int, Branch] = {}  # by the example that takes the other side
+        self._add_other_sides(captured)
 
-    def _add_second_shape(self, captured: Captured) -> None:
+    def _add_first_of(self, candidates: Iterable[list[Any]]) -> str:
+        """The first inputs that the model takes become an example. Says why, if there are none."""
         cause = "the declared ranges allow no other"
-        for leaves in _second_shape.candidates(captured):
+        for leaves in candidates:
             try:
                 results = self._reference.results(leaves)
             except Exception as error:
@@ -66,9 +76,20 @@ class Checker:
                 continue
             if not any(np.isnan(result).any() for result in results):
                 self._examples.append((leaves, results))
-                return
+                return ""
             cause = "the model gave NaN at the others that were tried"
-        self._notes.append(f"checked at one shape only: {cause}")
+        return cause
+
+    def _add_other_sides(self, captured: Captured) -> None:
+        """A side on which the model raises, as after an assertion, needs no check."""
+        first_on_each_line = {branch.line: branch for branch in reversed(captured.branches)}
+        for branch in reversed(first_on_each_line.values()):
+            others = _second_shape.other_side(captured, branch)
+            tries = _TRIES_FOR_A_BRANCH if len(self._branches) < _MOST_BRANCHES else 0
+            if not (candidates := list(islice(others, tries))):
+                self._notes.append(f"one side of a branch was not checked: {branch.advice()}")
+            elif not self._add_first_of(candidates):
+                self._branches[len(self._examples) - 1] = branch
 
     def check(self, path: Path) -> tuple[list[Check], list[str]]:
         """Gives the checks that passed, and notes on what they leave out."""
@@ -97,15 +118,26 @@ class Checker:
         checks = []
         for kernels in modes:
             _log.info("Checking the file %s our library", "with" if kernels == "all" else "without")
-            try:
-                outcomes = examine_file(file, cases, self._reference, tolerance, kernels)
-            except OpgraftError as error:
-                raise WrongFileError(f"the file does not run {_HOW[kernels]}: {error}") from error
-            for case, outcome in zip(cases, outcomes, strict=False):
-                if outcome.failure:
-                    raise _wrong(outcome.failure, kernels, case)
+            for case, outcome in zip(
+                cases, self._passing(file, cases, tolerance, kernels), strict=True
+            ):
                 checks.append(
                     Check(kernels, case.shapes, outcome.error, tolerance, outcome.flipped)
                 )
                 notes += [note for note in outcome.notes if note not in notes]
         return checks, notes
+
+    def _passing(
+        self, file: File, cases: list[Case], tolerance: float, kernels: str
+    ) -> list[Outcome]:
+        """Raises unless every case passes."""
+        try:
+            outcomes = examine_file(file, cases, self._reference, tolerance, kernels)
+        except OpgraftError as error:
+            named = (b for i, b in self._branches.items() if f"at {cases[i]}," in str(error))
+            message = f"the file does not run {_HOW[kernels]}: {error}"
+            raise WrongFileError(message, branch=next(named, None)) from error
+        if failure := outcomes[-1].failure:
+            index = len(outcomes) - 1
+            raise _wrong(failure, kernels, cases[index], self._branches.get(index))
+        return outcomes

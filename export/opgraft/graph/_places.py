@@ -36,7 +36,7 @@ class Place:
         return f"{self.module} at {self.file}:{self.line}" if self.file else self.module
 
 
-def _is_the_users(file: str) -> bool:
+def is_the_users(file: str) -> bool:
     """Or their libraries'. What torch generates has a name such as <eval_with_key>."""
     standard = file.startswith(_STANDARD) and not file.startswith(_INSTALLED)
     return not (standard or file.startswith((*_OURS, "<eval_with_key", "<frozen")))
@@ -45,7 +45,7 @@ def _is_the_users(file: str) -> bool:
 def _is_model_code(frame: FrameType) -> bool:
     code = frame.f_code
     in_a_layer = code.co_name == "forward" and f"{os.sep}nn{os.sep}" in code.co_filename
-    return in_a_layer or _is_the_users(code.co_filename)
+    return in_a_layer or is_the_users(code.co_filename)
 
 
 def _title(path: str, kind: str) -> str:
@@ -57,7 +57,7 @@ def _place_in(model: torch.nn.Module, stack: _Stack) -> Place:
     owners = [titles.get(id(frame.f_locals.get("self"))) for frame, _ in stack]
     first = next((index for index, owner in enumerate(owners) if owner), len(stack))
     lines = [(f.f_code.co_filename, line) for f, line in stack[first:] if _is_model_code(f)]
-    lines = [each for each in lines if _is_the_users(each[0])] or lines
+    lines = [each for each in lines if is_the_users(each[0])] or lines
     module = next(filter(None, reversed(owners)), titles[id(model)])
     return Place(module, *lines[-1]) if lines else Place(module)
 
@@ -91,7 +91,7 @@ def place_of_node(error: BaseException) -> Place:
     modules = [*meta.get("nn_module_stack", {}).values()]
     module = _title(modules[-1][0], str(modules[-1][1]).split(".")[-1]) if modules else "the model"
     lines = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace") or "")
-    lines = [each for each in lines if _is_the_users(each[0])] or lines
+    lines = [each for each in lines if is_the_users(each[0])] or lines
     return Place(module, lines[-1][0], int(lines[-1][1])) if lines else Place(module)
 
 

@@ -1,4 +1,4 @@
-"""Another set of inputs for a model with dynamic shapes, made from its example."""
+"""Other inputs for a model with dynamic shapes, made from its example."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,8 +8,12 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from ..runtime._resizing import repeated, resized
+from ._branches import Branch
 from ._capture import Captured
 from ._reference import as_array
+
+# The other side of a branch is tried only up to this many times the example's size, plus 64.
+_LARGEST_GROWTH = 4
 
 
 def _expressions(captured: Captured) -> list[list[Any]]:
@@ -50,6 +54,13 @@ def _resized(leaf: Any, shape: list[int], resize: Callable[..., Any]) -> Any:
     return torch.tensor(resize(as_array(leaf), shape), dtype=leaf.dtype, device=leaf.device)
 
 
+def _at_sizes(
+    leaves: list[Any], shapes: list[list[Any]], sizes: dict[Any, int], resize: Callable[..., Any]
+) -> list[Any]:
+    wanted = [[d if isinstance(d, int) else int(d.subs(sizes)) for d in s] for s in shapes]
+    return [_resized(leaf, shape, resize) for leaf, shape in zip(leaves, wanted, strict=True)]
+
+
 def is_dynamic(captured: Captured) -> bool:
     return bool(_example_sizes(captured.leaves(), _expressions(captured)))
 
@@ -79,7 +90,24 @@ def candidates(captured: Captured) -> Iterator[list[Any]]:
     if len(choices) > 1:
         changes += [{symbol: size} for symbol, each in choices.items() for size in each]
     for resize, change in itertools.product((resized, repeated), changes):
-        wanted = [
-            [d if isinstance(d, int) else int(d.subs(sizes | change)) for d in s] for s in shapes
-        ]
-        yield [_resized(leaf, shape, resize) for leaf, shape in zip(leaves, wanted, strict=True)]
+        yield _at_sizes(leaves, shapes, sizes | change, resize)
+
+
+def other_side(captured: Captured, branch: Branch) -> Iterator[list[Any]]:
+    """Inputs near the example for which the branch goes the other way."""
+    leaves, shapes = captured.leaves(), _expressions(captured)
+    sizes = _example_sizes(leaves, shapes)
+    if not branch.condition.free_symbols <= set(sizes):
+        return
+    limits = [abs(int(atom)) for atom in branch.condition.atoms() if atom.is_Integer]
+    for symbol, size in sizes.items():
+        if symbol not in branch.condition.free_symbols:
+            continue
+        tried = {1, size // 2, size * 2, size * _LARGEST_GROWTH}
+        tried |= {each + step for each in (size, *limits) for step in (-1, 0, 1)}
+        tried |= {size + step for each in limits for step in (each, -each, -size % max(each, 1))}
+        for other in sorted(tried, key=lambda each: abs(each - size)):
+            changed = sizes | {symbol: other}
+            near = other in branch.declared and other <= _LARGEST_GROWTH * size + 64
+            if near and not branch.condition.subs(changed):
+                yield _at_sizes(leaves, shapes, changed, resized)

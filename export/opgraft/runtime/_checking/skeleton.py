@@ -1,5 +1,6 @@
 """A model whose weights lie in a scratch folder, so that edited copies of it cost no memory."""
 
+import ctypes
 import functools
 import math
 import tempfile
@@ -115,6 +116,8 @@ class Skeleton:
     def read(cls, path: Path, folder: Path) -> "Skeleton":
         # Protobuf frees a message's memory only with the whole of it, hence the second parse.
         model = onnx.load_model_from_string(_without_weights(path, folder))
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc would keep the freed weights, up to 64 MiB of them
         if others := [(f.domain, f.name) for f in model.functions if f.domain != DOMAIN]:
             model = inliner.inline_selected_functions(model, others)
         _declare_types(model)
