@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-import onnx
 import pytest
 import torch
 
 import opgraft
 from benchmarks import zoo
+from opgraft.runtime._checking.skeleton import Skeleton
 
 EXPECTED = {
     "resnet50": {"norm": 14},
@@ -41,7 +41,7 @@ def test_export_check_and_build(make, tmp_path):
     frozen = {name for name, module in modules.items() if "Frozen" in type(module).__name__}
     assert bool(frozen) == ("detr" in make.__name__)
     assert not frozen & {
-        tensor.module for tensor in opgraft.runtime._taps.computed(onnx.load(path))
+        tensor.module for tensor in Skeleton.read(path, tmp_path).computed.values()
     }
     shapes = {"x": [entry.example[0].shape] * 3}
     assert opgraft.build_engine(
