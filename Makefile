@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export ORT_DISABLE_TELEMETRY := 1
+export OPGRAFT_CACHE := $(CURDIR)/build/cache
 # Compiling every dependency's bytecode takes minutes, so Python does it on first import.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := .venv/bin/python -m pip install -q --no-compile
@@ -17,7 +18,7 @@ OR_NONE_CHOSEN := $(if $(ARGS),|| test $$? = 5)
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -E '^[0-9]+\.[0-9]+$$' | tr -d .)
 ARCHITECTURES ?= 75-virtual;90$(if $(filter-out 90,$(GPU)),;$(GPU)-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
-FORMATTED := $(shell find kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+FORMATTED := $(shell find examples export kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: setup demo test test-gpu test-all test-versions bench bench-serving lint format docs wheel
 
@@ -25,13 +26,14 @@ setup: .venv/built
 
 # Dependencies come first and alone, because nvcc is one of them. TensorRT 10's lean library is
 # there to test the plugins against both major versions. mmengine's yapf writes a cache when it is
-# first imported, which one test worker would read while the other writes it.
+# first imported, which one test worker would read while the other writes it. CUTLASS has the
+# headers of CuTe, which the simulator's matrix instructions are compared with.
 .venv/dependencies: pyproject.toml
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	$(INSTALL) -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
 	$(INSTALL) --no-deps --upgrade --target .venv/tensorrt-10 \
 		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
-	$(INSTALL) --no-deps 'mmcv-lite==2.2.*' mmengine
+	$(INSTALL) --no-deps 'mmcv-lite==2.2.*' mmengine 'nvidia-cutlass==4.2.*'
 	.venv/bin/python -c 'import yapf'
 	$(if $(GPU),$(INSTALL) 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
 	touch $@
@@ -51,10 +53,9 @@ setup: .venv/built
 	$(INSTALL) --no-deps --target $@ \
 		'nvidia-pytriton==0.7.0; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 
-# For the simulator: CuTe's headers, and ONNX Runtime's GPU build, which cannot be installed beside
-# its CPU build. It looks for NVIDIA's libraries in a folder next to its own.
+# For the simulator: ONNX Runtime's GPU build, which cannot be installed beside its CPU build.
+# It looks for NVIDIA's libraries in a folder next to its own.
 .venv/simulator: .venv/dependencies
-	$(INSTALL) --no-deps 'nvidia-cutlass==4.2.*'
 	$(INSTALL) --no-deps --upgrade --target .venv/onnxruntime-gpu 'onnxruntime-gpu>=1.27'
 	cd .venv/onnxruntime-gpu && ln -sfn ../lib/python3*/site-packages/nvidia nvidia
 	touch $@

@@ -1,8 +1,10 @@
-# Enables CUDA where there is an nvcc: CUDACXX, NVIDIA's wheel in the building Python, or PATH.
+# Enables CUDA where there is an nvcc: CUDACXX, NVIDIA's wheel in the building Python or beside
+# the installed kit, or PATH.
 if(OPGRAFT_CUDA AND NOT CMAKE_CUDA_COMPILER)
   find_package(Python COMPONENTS Interpreter QUIET)
   find_program(nvcc NAMES $ENV{CUDACXX} nvcc NO_CACHE
-               HINTS "${Python_SITEARCH}/nvidia/cu13/bin" PATHS /usr/local/cuda/bin)
+               HINTS "${Python_SITEARCH}/nvidia/cu13/bin" "${OPGRAFT_ROOT}/../../nvidia/cu13/bin"
+               PATHS /usr/local/cuda/bin)
   if(nvcc)
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "nvcc")
   endif()
@@ -12,7 +14,7 @@ if(NOT OPGRAFT_CUDA OR NOT CMAKE_CUDA_COMPILER)
   if(OPGRAFT_REQUIRE_CUDA)
     message(FATAL_ERROR "nvcc was not found. Put it on PATH, or set CUDACXX.")
   endif()
-  message(WARNING "No nvcc, or CUDA is switched off: this build of opgraft is CPU-only.")
+  message(WARNING "No nvcc, or CUDA is switched off: this build of ${PROJECT_NAME} is CPU-only.")
   set(CMAKE_CUDA_COMPILER "")
   return()
 endif()
@@ -34,6 +36,9 @@ endif()
 
 # Code for x.0 runs on every x.y, and the PTX for 9.0 on anything newer that is not listed.
 set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+if(OPGRAFT_TEST_LIBRARIES)  # the simulator also runs the PTX for the oldest
+  list(APPEND CMAKE_CUDA_ARCHITECTURES 75-virtual)
+endif()
 set(OPGRAFT_NVCC_FLAGS --expt-relaxed-constexpr -Xfatbin=-compress-all)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)

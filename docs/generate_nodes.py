@@ -35,7 +35,10 @@ def section(op: Op) -> str:
         else:
             types = ", ".join(dict.fromkeys(column))
         lines.append(f"| `{arg.name}` | {kind} | {types} | {arg.doc} |")
-    lines += [f"| `{a.name}` | attribute | {a.type} | {a.doc} |" for a in op.attrs]
+    for attr in op.attrs:
+        choices = ", ".join(f"{number} {name}" for number, name in enumerate(attr.choices))
+        meaning = f"{attr.doc}: {choices}" if choices else attr.doc
+        lines.append(f"| `{attr.name}` | attribute | {attr.type} | {meaning} |")
     return "\n".join(lines)
 
 

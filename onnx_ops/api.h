@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "core/call.h"
+#include "core/registry.h"
 
 namespace opgraft::ort {
 
@@ -54,28 +55,30 @@ struct Api {
 template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
-// One operator for one provider and one combination of dtypes.
+// One node type for one provider and one combination of dtypes.
 struct CustomOp : OrtCustomOp {
   Api api;
   const Op* op;
+  std::string node_type;
   Signature types;
   Device device;
 };
 
-// Collects a node's attributes. read(attr, ints, real) fills whichever suits the attribute's type.
-template <class Read>
-Attrs read_attrs(const Op& op, Read read) {
-  std::vector<double> values;
+// Collects a node's attributes. has(attr) says whether the node has one of that name.
+// read(attr, items) fills a vector of float or of int64_t, and says whether the type was right.
+template <class Has, class Read>
+Attrs read_attrs(const Op& op, Has has, Read read) {
+  std::vector<Numbers> values;
   for (const Attr& attr : op.attrs) {
-    std::vector<int64_t> ints(attr.length);
-    float real = 0;
-    require(read(attr, ints.data(), &real), op.name, ": expected the node to have an attribute ",
-            attr.name, " that is ", describe_type(attr));
-    if (attr.type == AttrType::kFloat) {
-      values.push_back(real);
-    } else {
-      values.insert(values.end(), ints.begin(), ints.end());
-    }
+    Numbers& value = values.emplace_back(attr.default_value);
+    if (!value.empty() && !has(attr)) continue;
+    const auto read_as = [&](auto items) {
+      require(read(attr, items) && attr.takes(items.size()), op.name,
+              ": expected the node to have an attribute ", attr.name, " that is ",
+              attr.describe_type());
+      value.assign(items.begin(), items.end());
+    };
+    attr.is_real() ? read_as(std::vector<float>(1)) : read_as(std::vector<int64_t>(1));
   }
   return Attrs(op, std::move(values));
 }

@@ -53,6 +53,39 @@ class Scratch {
   void* data_ = nullptr;
 };
 
+struct NodeAttributes {
+  bool read(const char* name, bool list, std::vector<float>& items) const {
+    return list ? read_list(api->KernelInfoGetAttributeArray_float, name, items)
+                : api.succeeded(api->KernelInfoGetAttribute_float(info, name, items.data()));
+  }
+
+  bool read(const char* name, bool list, std::vector<int64_t>& items) const {
+    return list ? read_list(api->KernelInfoGetAttributeArray_int64, name, items)
+                : api.succeeded(api->KernelInfoGetAttribute_int64(info, name, items.data()));
+  }
+
+  template <class Get, class T>
+  bool read_list(Get get, const char* name, std::vector<T>& items) const {
+    size_t length = 0;
+    if (!api.succeeded(get(info, name, nullptr, &length))) return false;
+    items.resize(length);
+    return api.succeeded(get(info, name, items.data(), &length));
+  }
+
+  // A failed read does not say whether the attribute is absent, or has another type.
+  bool has(const char* name) const {
+    std::vector<float> reals(1);
+    std::vector<int64_t> integers(1);
+    size_t size = 0;
+    return read(name, false, reals) || read(name, false, integers) || read(name, true, reals) ||
+           read(name, true, integers) ||
+           api.succeeded(api->KernelInfoGetAttribute_string(info, name, nullptr, &size));
+  }
+
+  Api api;
+  const OrtKernelInfo* info;
+};
+
 void* data_of(const Api& api, const OrtValue* value) {
   void* data = nullptr;
   api.check(api->GetTensorMutableData(const_cast<OrtValue*>(value), &data));
@@ -64,15 +97,19 @@ void run_node(const Node& node, OrtKernelContext* context) {
   const Api& api = custom.api;
   std::vector<Spec> specs;
   std::vector<void*> inputs, outputs;
-  for (size_t i = 0; i < custom.op->inputs.size(); ++i) {
+  size_t count = 0;
+  api.check(api->KernelContext_GetInputCount(context, &count));
+  for (size_t i = 0; i < count; ++i) {
     const OrtValue* value = nullptr;
     OrtTensorTypeAndShapeInfo* info = nullptr;
     api.check(api->KernelContext_GetInput(context, i, &value));
     require(value, custom.op->name, ": expected the node to have an input ",
-            custom.op->inputs[i].name);
+            custom.op->input(i).name);
     api.check(api->GetTensorTypeAndShape(value, &info));
     const Owned<OrtTensorTypeAndShapeInfo> owned(info, api->ReleaseTensorTypeAndShapeInfo);
-    specs.push_back({custom.types[i], api.extents(info)});
+    ONNXTensorElementDataType type;
+    api.check(api->GetTensorElementType(info, &type));
+    specs.push_back({static_cast<DType>(type), api.extents(info)});
     inputs.push_back(data_of(api, value));
   }
   const Problem problem = Problem::checked(*custom.op, node.attrs, std::move(specs));
@@ -104,16 +141,12 @@ OrtStatus* create_kernel(const OrtCustomOp* base, const OrtApi*, const OrtKernel
                          void** kernel) {
   const CustomOp& custom = *static_cast<const CustomOp*>(base);
   const Api& api = custom.api;
-  const auto read = [&](const Attr& attr, int64_t* ints, float* real) {
-    if (attr.type == AttrType::kFloat)
-      return api.succeeded(api->KernelInfoGetAttribute_float(info, attr.name, real));
-    if (attr.type == AttrType::kInt)
-      return api.succeeded(api->KernelInfoGetAttribute_int64(info, attr.name, ints));
-    size_t length = attr.length;
-    return api.succeeded(api->KernelInfoGetAttributeArray_int64(info, attr.name, ints, &length)) &&
-           length == static_cast<size_t>(attr.length);
+  const NodeAttributes node{api, info};
+  const auto has = [&](const Attr& attr) { return node.has(attr.name); };
+  const auto read = [&](const Attr& attr, auto& items) {
+    return node.read(attr.name, attr.is_list(), items);
   };
-  return api.guarded([&] { *kernel = new Node{custom, read_attrs(*custom.op, read)}; });
+  return api.guarded([&] { *kernel = new Node{custom, read_attrs(*custom.op, has, read)}; });
 }
 
 OrtStatus* compute(void* kernel, OrtKernelContext* context) {

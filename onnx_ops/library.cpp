@@ -1,4 +1,4 @@
-// libopgraft_ort.so: registers every operator, for each provider and combination of dtypes.
+// The ONNX Runtime library: registers every operator, for each provider and combination of dtypes.
 #include <map>
 #include <mutex>
 
@@ -9,15 +9,16 @@ namespace {
 
 const CustomOp& self(const OrtCustomOp* base) { return *static_cast<const CustomOp*>(base); }
 
-CustomOp* new_custom_op(Api api, const Op& op, const Signature& types, Device device) {
+CustomOp* new_custom_op(Api api, const Op& op, const std::string& node_type, const Signature& types,
+                        Device device) {
   using Base = const OrtCustomOp*;
-  auto* custom = new CustomOp{{}, api, &op, types, device};
+  auto* custom = new CustomOp{{}, api, &op, node_type, types, device};
   custom->version = kApiVersion;
-  custom->GetName = [](Base base) { return self(base).op->onnx_type; };
+  custom->GetName = [](Base base) { return self(base).node_type.c_str(); };
   custom->GetExecutionProviderType = [](Base base) {
     return self(base).device == Device::kCuda ? "CUDAExecutionProvider" : "CPUExecutionProvider";
   };
-  custom->GetStartVersion = [](Base base) { return self(base).op->version; };
+  custom->GetStartVersion = [](Base) { return 1; };  // of the domain; see node_types
   custom->GetInputTypeCount = [](Base base) { return self(base).op->inputs.size(); };
   custom->GetOutputTypeCount = [](Base base) { return self(base).op->outputs.size(); };
   custom->GetInputType = [](Base base, size_t i) {
@@ -26,8 +27,12 @@ CustomOp* new_custom_op(Api api, const Op& op, const Signature& types, Device de
   custom->GetOutputType = [](Base base, size_t i) {
     return base->GetInputType(base, self(base).op->inputs.size() + i);
   };
-  custom->GetInputCharacteristic = [](Base, size_t) { return INPUT_OUTPUT_REQUIRED; };
-  custom->GetOutputCharacteristic = custom->GetInputCharacteristic;
+  custom->GetInputCharacteristic = [](Base base, size_t i) {
+    return self(base).op->input(i).list ? INPUT_OUTPUT_VARIADIC : INPUT_OUTPUT_REQUIRED;
+  };
+  custom->GetVariadicInputMinArity = [](Base) { return 1; };
+  custom->GetVariadicInputHomogeneity = [](Base) { return 1; };
+  custom->GetOutputCharacteristic = [](Base, size_t) { return INPUT_OUTPUT_REQUIRED; };
   custom->GetInputMemoryType = [](Base, size_t) { return OrtMemTypeDefault; };
   custom->CreateKernelV2 = create_kernel;
   custom->KernelComputeV2 = compute;
@@ -45,11 +50,15 @@ OrtCustomOpDomain* domain_for(Api api) {
   OrtCustomOpDomain* domain = nullptr;
   api.check(api->CreateCustomOpDomain(kDomain, &domain));
   for (const Op& op : registry()) {
-    if (!op.onnx_type) continue;
-    for (const Signature& types : graph_signatures(op)) {
-      api.check(api->CustomOpDomain_Add(domain, new_custom_op(api, op, types, Device::kCpu)));
-      if (!op.kernels.cuda) continue;
-      api.check(api->CustomOpDomain_Add(domain, new_custom_op(api, op, types, Device::kCuda)));
+    for (const std::string& node_type : node_types(op)) {
+      for (const Signature& types : graph_signatures(op)) {
+        const auto add = [&](Device device) {
+          api.check(
+              api->CustomOpDomain_Add(domain, new_custom_op(api, op, node_type, types, device)));
+        };
+        if (op.kernels.baseline) add(Device::kCpu);
+        if (op.kernels.cuda) add(Device::kCuda);
+      }
     }
   }
   return (*domains)[api.table] = domain;

@@ -14,28 +14,39 @@ std::string name_of(const Dim& dim, const std::vector<Names>& input_names) {
   if (dim.known()) return "";
   const char* given =
       dim.kind() == Dim::Kind::kInput ? input_names[dim.input()][dim.axis()] : nullptr;
-  return given && *given ? given : join("opgraft_dim_", serial++);
+  return given && *given ? given : join(kPackage, "_dim_", serial++);
 }
 
 void infer(const CustomOp& custom, OrtShapeInferContext* context) {
   const Api& api = custom.api;
   const Op& op = *custom.op;
-  const Attrs attrs = read_attrs(op, [&](const Attr& attr, int64_t* ints, float* real) {
+  const auto find = [&](const Attr& attr) {
     const OrtOpAttr* value = nullptr;
-    if (!api.succeeded(api->ShapeInferContext_GetAttribute(context, attr.name, &value)) || !value)
-      return false;
-    size_t got = 0;
-    if (attr.type == AttrType::kFloat)
-      return api.succeeded(api->ReadOpAttr(value, ORT_OP_ATTR_FLOAT, real, sizeof *real, &got));
-    const size_t bytes = attr.length * sizeof *ints;
-    const OrtOpAttrType type = attr.type == AttrType::kInt ? ORT_OP_ATTR_INT : ORT_OP_ATTR_INTS;
-    return api.succeeded(api->ReadOpAttr(value, type, ints, bytes, &got)) && got == bytes;
+    return api.succeeded(api->ShapeInferContext_GetAttribute(context, attr.name, &value)) ? value
+                                                                                          : nullptr;
+  };
+  const Attrs attrs = read_attrs(op, find, [&](const Attr& attr, auto& items) {
+    constexpr OrtOpAttrType kTypes[] = {ORT_OP_ATTR_INT, ORT_OP_ATTR_FLOAT, ORT_OP_ATTR_INTS,
+                                        ORT_OP_ATTR_FLOATS};
+    const OrtOpAttr* value = find(attr);
+    size_t bytes = 0;
+    const auto read = [&] {
+      return api.succeeded(api->ReadOpAttr(value, kTypes[static_cast<int>(attr.type)], items.data(),
+                                           items.size() * sizeof items[0], &bytes));
+    };
+    if (!value) return false;
+    const bool fits = read();  // if not, it says how much room is needed
+    if (!attr.is_list()) return fits;
+    items.resize(bytes / sizeof items[0]);
+    return fits || (!items.empty() && read());
   });
 
   std::vector<std::optional<Extents>> inputs;
   std::vector<Names> names;
   std::vector<DType> types;
-  for (size_t i = 0; i < op.inputs.size(); ++i) {
+  size_t count = 0;
+  api.check(api->ShapeInferContext_GetInputCount(context, &count));
+  for (size_t i = 0; i < count; ++i) {
     OrtTensorTypeAndShapeInfo* info = nullptr;  // the context keeps it
     ONNXTensorElementDataType type;
     api.check(api->ShapeInferContext_GetInputTypeShape(context, i, &info));

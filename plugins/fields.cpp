@@ -8,7 +8,7 @@ namespace {
 using nvinfer1::PluginField;
 using nvinfer1::PluginFieldType;
 
-constexpr Attr kTf32 = {"tf32", AttrType::kInt, "", 0, 1};
+Attr tf32_attr() { return {.name = "tf32", .default_value = 0}; }
 
 const PluginField* find(const nvinfer1::PluginFieldCollection* fields, const char* name) {
   for (int32_t i = 0; fields && i < fields->nbFields; ++i) {
@@ -20,56 +20,57 @@ const PluginField* find(const nvinfer1::PluginFieldCollection* fields, const cha
 
 // Fields read from an engine need not be aligned.
 template <class T>
-void append(const PluginField& field, std::vector<double>& values) {
+Numbers items_of(const PluginField& field) {
+  Numbers values;
   for (int32_t i = 0; i < field.length; ++i) {
     T value;
     std::memcpy(&value, static_cast<const char*>(field.data) + i * sizeof value, sizeof value);
     values.push_back(static_cast<double>(value));
   }
+  return values;
 }
 
-void read(const Op& op, const Attr& attr, const PluginField* field, std::vector<double>& values) {
-  if (field && field->data && field->length == attr.length) {
-    const bool real = attr.type == AttrType::kFloat;
-    if (real && field->type == PluginFieldType::kFLOAT32) return append<float>(*field, values);
-    if (real && field->type == PluginFieldType::kFLOAT64) return append<double>(*field, values);
-    if (!real && field->type == PluginFieldType::kINT32) return append<int32_t>(*field, values);
-    if (!real && field->type == PluginFieldType::kINT64) return append<int64_t>(*field, values);
+Numbers read(const Op& op, const Attr& attr, const nvinfer1::PluginFieldCollection* fields) {
+  const PluginField* field = find(fields, attr.name);
+  if (!field && !attr.default_value.empty()) return attr.default_value;
+  if (field && field->data && field->length > 0 && attr.takes(field->length)) {
+    const bool real = attr.is_real();
+    if (real && field->type == PluginFieldType::kFLOAT32) return items_of<float>(*field);
+    if (real && field->type == PluginFieldType::kFLOAT64) return items_of<double>(*field);
+    if (!real && field->type == PluginFieldType::kINT32) return items_of<int32_t>(*field);
+    if (!real && field->type == PluginFieldType::kINT64) return items_of<int64_t>(*field);
   }
   fail(Fault::kValue, op.name, ": expected a plugin field ", attr.name, " that is ",
-       describe_type(attr));
+       attr.describe_type());
 }
 
 }  // namespace
 
 Settings read_fields(const Op& op, const nvinfer1::PluginFieldCollection* fields) {
-  std::vector<double> values, tf32;
-  for (const Attr& attr : op.attrs) read(op, attr, find(fields, attr.name), values);
-  if (const PluginField* field = find(fields, kTf32.name)) read(op, kTf32, field, tf32);
-  return {Attrs(op, std::move(values)), !tf32.empty() && tf32[0] != 0};
+  std::vector<Numbers> values;
+  for (const Attr& attr : op.attrs) values.push_back(read(op, attr, fields));
+  return {Attrs(op, std::move(values)), read(op, tf32_attr(), fields)[0] != 0};
 }
 
 Fields::Fields(const Op& op, const Settings* settings) {
   std::vector<Attr> attrs = op.attrs;
-  attrs.push_back(kTf32);
-  std::vector<double> values;
+  attrs.push_back(tf32_attr());
+  std::vector<Numbers> values(attrs.size());
   if (settings) {
     values = settings->attrs.values();
-    values.push_back(settings->tf32);
+    values.emplace_back(settings->tf32);
   }
-  words_.resize(values.size());
-  size_t at = 0;
-  for (const Attr& attr : attrs) {
-    const bool real = attr.type == AttrType::kFloat;
-    fields_.emplace_back(attr.name, settings ? &words_[at] : nullptr,
-                         real ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32, attr.length);
-    for (int i = 0; settings && i < attr.length; ++i, ++at) {
-      if (real) {
-        words_[at].real = static_cast<float>(values[at]);
-      } else {
-        words_[at].integer = static_cast<int32_t>(values[at]);
-      }
+  words_.resize(attrs.size());
+  for (size_t i = 0; i < attrs.size(); ++i) {
+    const Attr& attr = attrs[i];
+    for (double value : values[i]) {
+      words_[i].push_back(attr.is_real() ? Word{.real = static_cast<float>(value)}
+                                         : Word{.integer = static_cast<int32_t>(value)});
     }
+    const int length = settings ? static_cast<int>(values[i].size()) : std::max(attr.length, 1);
+    fields_.emplace_back(attr.name, settings ? words_[i].data() : nullptr,
+                         attr.is_real() ? PluginFieldType::kFLOAT32 : PluginFieldType::kINT32,
+                         length);
   }
   collection_.nbFields = static_cast<int32_t>(fields_.size());
   collection_.fields = fields_.data();

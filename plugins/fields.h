@@ -31,7 +31,7 @@ class Fields {
     int32_t integer;
     float real;
   };
-  std::vector<Word> words_;
+  std::vector<std::vector<Word>> words_;
   std::vector<nvinfer1::PluginField> fields_;
   nvinfer1::PluginFieldCollection collection_;
 };

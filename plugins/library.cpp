@@ -1,6 +1,7 @@
-// libopgraft_trt.so: one creator for each operator, and the two ways that hosts find them.
+// The TensorRT library: one creator for each node type, and the two ways that hosts find them.
 #include <mutex>
 
+#include "core/registry.h"
 #include "host.h"
 #include "plugin.h"
 
@@ -11,29 +12,35 @@ using namespace nvinfer1;
 
 class Creator final : public IPluginCreatorV3One {
  public:
-  explicit Creator(const Op& op) : op_(op), names_(op), version_(join(op.version)) {}
+  Creator(const Op& op, std::string name)
+      : op_(op), names_(op), name_(std::move(name)), version_(join(op.version)) {}
 
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields,
                           TensorRTPhase) noexcept override {
-    return guarded<IPluginV3*>(nullptr, [&] { return new_plugin(op_, read_fields(op_, fields)); });
+    return guarded<IPluginV3*>(nullptr,
+                               [&] { return new_plugin(op_, name_, read_fields(op_, fields)); });
   }
   const PluginFieldCollection* getFieldNames() noexcept override { return names_.get(); }
-  const char* getPluginName() const noexcept override { return op_.onnx_type; }
+  const char* getPluginName() const noexcept override { return name_.c_str(); }
   const char* getPluginVersion() const noexcept override { return version_.c_str(); }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
  private:
   const Op& op_;
   const Fields names_;
-  const std::string version_;
+  const std::string name_, version_;
 };
 
 // Hosts such as Triton only dlopen the library, so it registers itself as it loads.
 struct Library {
   Library() {
-    for (const Op& op : registry()) {
-      if (op.onnx_type) creators.push_back(new Creator(op));
-    }
+    guarded(false, [&] {
+      for (const Op& op : registry()) {
+        if (!op.kernels.cuda) continue;
+        for (const std::string& type : node_types(op)) creators.push_back(new Creator(op, type));
+      }
+      return true;
+    });
     for (const Registry& host : Registry::loaded()) {
       for (IPluginCreatorInterface* creator : creators) {
         if (host.add(*creator, kDomain)) self_registered.emplace_back(host, creator);

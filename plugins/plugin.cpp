@@ -1,6 +1,7 @@
 #include "plugin.h"
 
 #include "core/call.h"
+#include "core/registry.h"
 #include "host.h"
 
 namespace opgraft::trt {
@@ -59,12 +60,14 @@ class Plugin final : public IPluginV3,
                      public IPluginV3OneBuild,
                      public IPluginV3OneRuntime {
  public:
-  Plugin(const Op& op, const Settings& settings)
+  Plugin(const Op& op, const std::string& name, const Settings& settings, int32_t input_count)
       : op_(op),
+        name_(name),
         settings_(settings),
         fields_(op, &settings),
         signatures_(graph_signatures(op)),
-        version_(join(op.version)) {}
+        version_(join(op.version)),
+        input_count_(input_count) {}
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
     if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
@@ -72,10 +75,11 @@ class Plugin final : public IPluginV3,
     return static_cast<IPluginV3OneCore*>(this);
   }
   IPluginV3* clone() noexcept override {
-    return guarded<IPluginV3*>(nullptr, [&] { return new Plugin(op_, settings_); });
+    return guarded<IPluginV3*>(nullptr,
+                               [&] { return new Plugin(op_, name_, settings_, input_count_); });
   }
 
-  const char* getPluginName() const noexcept override { return op_.onnx_type; }
+  const char* getPluginName() const noexcept override { return name_.c_str(); }
   const char* getPluginVersion() const noexcept override { return version_.c_str(); }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
 
@@ -117,9 +121,12 @@ class Plugin final : public IPluginV3,
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                  int32_t input_count, int32_t output_count) noexcept override {
     const auto matches = [&](const Signature& types) {
-      if (types.size() != static_cast<size_t>(input_count + output_count)) return false;
+      const int32_t described = static_cast<int32_t>(op_.inputs.size());
+      if (!op_.takes(input_count) || output_count != getNbOutputs()) return false;
       for (int32_t i = 0; i <= position; ++i) {
-        if (from_trt(tensors[i].desc.type) != types[i]) return false;
+        const int32_t arg =
+            i < input_count ? std::min(i, described - 1) : i - input_count + described;
+        if (from_trt(tensors[i].desc.type) != types[arg]) return false;
       }
       return true;
     };
@@ -159,6 +166,7 @@ class Plugin final : public IPluginV3,
       for (int32_t i = 0; i < input_count; ++i)
         extents.push_back(spec_of(inputs[i].type, inputs[i].dims).dims);
       Shapes(op_, settings_.attrs, extents);
+      input_count_ = input_count;
     });
   }
 
@@ -168,8 +176,7 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
     return status([&] {
-      run({problem(input_descs, op_.inputs.size()), inputs, outputs, workspace, stream,
-           settings_.tf32},
+      run({problem(input_descs, input_count_), inputs, outputs, workspace, stream, settings_.tf32},
           Device::kCuda);
     });
   }
@@ -185,14 +192,19 @@ class Plugin final : public IPluginV3,
   }
 
   const Op& op_;
+  const std::string name_;
   const Settings settings_;
   const Fields fields_;
   const std::vector<Signature> signatures_;
   const std::string version_;
+  int32_t input_count_;  // enqueue is not told, but onShapeChange always comes before it
 };
 
 }  // namespace
 
-IPluginV3* new_plugin(const Op& op, const Settings& settings) { return new Plugin(op, settings); }
+IPluginV3* new_plugin(const Op& op, const std::string& name, const Settings& settings) {
+  return new Plugin(op, name, settings,
+                    op.inputs.back().list ? 0 : static_cast<int32_t>(op.inputs.size()));
+}
 
 }  // namespace opgraft::trt

@@ -5,6 +5,6 @@
 
 namespace opgraft::trt {
 
-nvinfer1::IPluginV3* new_plugin(const Op& op, const Settings& settings);
+nvinfer1::IPluginV3* new_plugin(const Op& op, const std::string& name, const Settings& settings);
 
 }  // namespace opgraft::trt

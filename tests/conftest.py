@@ -1,15 +1,18 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-from . import simulator
+from opgraft.testing import simulator
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OPGRAFT_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
 pytest.register_assert_rewrite("tests.support")
+collect_ignore = ["extensions/assorted"]  # its tests run where it is installed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=6)
@@ -18,7 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     if simulator.ACTIVE:
-        from .simulator import torch_kernels
+        from .support import torch_kernels
 
         torch_kernels.install()
 
@@ -69,7 +72,7 @@ def exported(tmp_path_factory):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    from .support import backends
+    from opgraft.testing import _backends as backends
 
     if request.param == "cuda":
         backends.need_torch_gpu()
@@ -80,8 +83,8 @@ def device(request):
 def tensorrt_stand_in(monkeypatch):
     """Puts fake_tensorrt.py in place of TensorRT. A test that uses it is in the `gpu` suite."""
     from opgraft.runtime import _tensorrt
-
-    from .support import backends, gpu
+    from opgraft.testing import _backends as backends
+    from opgraft.testing import _gpu as gpu
 
     gpu.need_gpu()
     backends.need_package("tensorrt_rtx")

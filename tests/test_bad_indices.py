@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from opgraft.testing import _backends as backends
+from opgraft.testing._case import Case, randn
+
 from .cases import masked_columns
-from .support import backends
-from .support.case import Case, randn
 
 ROWS = torch.tensor([1, -1, 4, 2**40, 0, -(2**62), 3])
 COLS = torch.tensor([2, 0, 0, 1, 5, 2**62, 4])

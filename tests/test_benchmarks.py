@@ -11,9 +11,9 @@ from benchmarks import __main__ as command
 from benchmarks import gpu as rows
 from benchmarks import scaling, timing, workloads
 from benchmarks.report import Row
-
-from . import simulator
-from .support import backends, gpu
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
 
 SMALL = {
     "CLIPS": [(1, 4, 8, 9)],

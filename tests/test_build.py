@@ -11,11 +11,12 @@ import onnx
 import pytest
 
 import opgraft
+from opgraft._onnx.model import EXAMPLE_SHAPES
 from opgraft.runtime import _cuda, _network, _rtx, _tensorrt
-from opgraft.runtime._model import EXAMPLE_SHAPES
+from opgraft.testing import _backends as backends
 
 from .cases import OPERATORS, find
-from .support import backends, graphs
+from .support import graphs
 from .support.graphs import write
 from .support.models import PROFILE
 

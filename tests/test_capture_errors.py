@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -30,7 +31,7 @@ def loop(x):
 
 
 def through_numpy(x):
-    return torch.from_numpy(x.numpy() * 2)
+    return torch.from_numpy(np.unwrap(x.numpy()))
 
 
 def constant_shape(x):
@@ -38,7 +39,7 @@ def constant_shape(x):
 
 
 def length(x):
-    return x * len(x)
+    return sum(x[i] for i in range(len(x)))
 
 
 def mistake(x):

@@ -15,8 +15,8 @@ import torch
 import opgraft
 from opgraft._cli import _flags, _source
 from opgraft.runtime import _cuda
+from opgraft.testing._case import assert_close
 
-from .support.case import assert_close
 from .support.models import DYNAMIC, Everything, clip
 from .support.native import ROOT
 
@@ -207,7 +207,7 @@ def test_help_loads_nothing_heavy():
 
 def test_doctor():
     report = json.loads(run("doctor", "--json").stdout)
-    assert list(report) == ["version", "cpu", "cuda", "backends"]
+    assert list(report) == ["version", "cpu", "cuda", "backends", "extensions"]
     rows = report["backends"]
     assert [list(row) for row in rows.values()] == [["status", "detail"]] * 6
     assert rows["pytorch-cpu"]["status"] == rows["onnxruntime-cpu"]["status"] == "available"

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from onnx import numpy_helper
 
 import opgraft
-
-from .support.case import assert_close
+from opgraft.testing._case import assert_close
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -113,7 +112,7 @@ def test_a_malformed_node_is_named(tmp_path):
 
 
 def test_the_command_needs_only_the_base_install(tmp_path):
-    absent = "torch", "onnxruntime", "onnxscript", "onnx_ir"
+    absent = "torch", "onnxruntime"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     script += "; from opgraft._cli import main; main()"
     command = [

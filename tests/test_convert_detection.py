@@ -9,9 +9,9 @@ import torchvision
 from onnx import helper
 
 import opgraft
+from opgraft.testing._case import assert_close
 
 from .cases import box_iou_rotated, find, nms
-from .support.case import assert_close
 
 
 def converted(folder, op_type, inputs, outputs, domain="mmdeploy", builds=True, **attrs):

@@ -13,10 +13,12 @@ import torch
 
 import opgraft
 from opgraft import nn, ops
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
+from opgraft.testing._case import assert_close, to_numpy
 
-from . import simulator
-from .support import backends, gpu, native
-from .support.case import assert_close, to_numpy
+from .support import native
 
 pytestmark = pytest.mark.gpu
 OURS = (nn.TINShift, nn.MaskedConv2d, nn.BatchNorm)

@@ -10,11 +10,12 @@ import torchvision
 import opgraft
 from opgraft import nn, ops
 from opgraft._native import library
-from opgraft.ops import _deform_conv2d
+from opgraft._operators.deform_conv2d import function as deformable
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing._case import Case, assert_close
 
 from .cases import box_iou_rotated, find, ms_deform_attn, nms
-from .support import backends, gpu
-from .support.case import Case, assert_close
 from .support.models import Detector, scene
 
 
@@ -22,7 +23,7 @@ from .support.models import Detector, scene
 @pytest.mark.parametrize("last", [False, True])
 def test_deform_conv2d_and_its_gradients_are_torchvisions(offsets, last, device, monkeypatch):
     """Zero offsets, as in a fresh module, put every sample where the derivative jumps."""
-    monkeypatch.setattr(_deform_conv2d, "_COLUMN_BYTES", 12_000)  # two images at a time
+    monkeypatch.setattr(deformable, "_COLUMN_BYTES", 12_000)  # two images at a time
     settings = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 3), "groups": 3}
     theirs, ours = (
         kind(6, 9, (3, 2), **settings).to(device)
@@ -75,9 +76,7 @@ def test_nms_of_many_boxes_needs_little_memory(device):
     assert torch.equal(kept, torch.arange(150_000, device=device))
     for name, width in (("nms_padded", 4), ("nms_rotated_padded", 5)):
         specs = [("float32", (1, 2**20, width)), ("float32", (1, 2**20)), None]
-        plans = [
-            library().plan(library().ops[name], specs, [0.5, 0, -1], cuda) for cuda in (False, True)
-        ]
+        plans = [library().ops[name].plan(specs, [0.5, 0, -1], cuda) for cuda in (False, True)]
         assert all(plan.workspace < 128 * 2**20 for plan in plans)
 
 

@@ -13,11 +13,13 @@ import torch
 import opgraft
 from opgraft.runtime import DeviceArray
 from opgraft.runtime._bench import bench
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
+from opgraft.testing._case import assert_close, to_torch
 
-from . import simulator
 from .cases import find
-from .support import backends, gpu, native
-from .support.case import assert_close, to_torch
+from .support import native
 from .support.models import PROFILE, clip
 
 pytestmark = pytest.mark.gpu

@@ -17,14 +17,12 @@ import pytest
 import opgraft
 from opgraft._doctor import _backends, _machine, _report, _supervisor
 from opgraft._doctor._checks import Call, body_results, judge
-from opgraft._doctor._examples import EXAMPLES
 from opgraft._doctor._results import TOLERANCES, Check, Failure, Outcome, Result
 from opgraft._doctor._worker import Worker
 from opgraft._native import library
 from opgraft.runtime import _cuda
 from opgraft.runtime._onnx_runner import OnnxRunner
-
-from .support import backends
+from opgraft.testing import _backends as backends
 
 NODES = [op.name for op in library().onnx_ops.values()]
 EVERY_CHECK = [(name, dtype) for name in NODES for dtype in ("float32", "float16", "bfloat16")]
@@ -49,14 +47,10 @@ def hide(folder, *packages):
         (folder / f"{package}.py").write_text("raise ImportError('not installed')")
 
 
-def test_every_operator_has_an_example():
-    assert set(EXAMPLES) == set(library().ops)
-
-
 def test_an_operator_with_no_example_fails(monkeypatch):
-    monkeypatch.delitem(EXAMPLES, "tin_shift")
-    with pytest.raises(opgraft.OpgraftError, match="no example of tin_shift"):
-        Call.of(Check("tin_shift", "float32"))
+    monkeypatch.delattr("opgraft._operators.tin_shift.example.tin_shift")
+    with pytest.raises(opgraft.OpgraftError, match=r"example\.py has no function tin_shift"):
+        Worker().run([Check("tin_shift", "float32")])
 
 
 @pytest.mark.parametrize("name", library().ops)
@@ -124,7 +118,8 @@ def test_the_body_never_passes_for_the_kernel(monkeypatch):
     monkeypatch.setattr("onnxruntime.SessionOptions.register_custom_ops_library", lambda *_: None)
     with pytest.raises(opgraft.OpgraftError, match="OpgraftTinShift"):
         runtime.run(calls)
-    monkeypatch.setattr(_backends, "drop_bodies", lambda *_: None)
+    model = Call.model
+    monkeypatch.setattr(Call, "model", lambda call, with_body: model(call))
     with pytest.raises(opgraft.OpgraftError, match="but it ran none"):
         runtime.run(calls)
 
@@ -312,7 +307,7 @@ def test_an_rtx_engine_holds_every_node_and_each_result_is_judged(monkeypatch):
     )
     worker = Worker()
     assert worker.open("tensorrt-rtx").status == "available"
-    results = worker.run(worker.batches()[1])
+    results = worker.run(worker.batches(full=True)[1])
     assert [(r.operator, r.dtype, r.status) for r in results] == [
         (name, "float16", "passed") for name in NODES
     ]

@@ -7,9 +7,8 @@ import sys
 import pytest
 
 from opgraft._native import library
-
-from . import simulator
-from .support import backends
+from opgraft.testing import _backends as backends
+from opgraft.testing import simulator
 
 NEEDS = {
     "pytorch-cuda": backends.need_torch_gpu,

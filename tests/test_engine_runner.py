@@ -15,12 +15,13 @@ import pytest
 import torch
 
 import opgraft
+from opgraft._onnx.model import our_nodes
 from opgraft.runtime import DeviceArray, _cuda, _rtx, _tensorrt, _verify
-from opgraft.runtime._model import our_nodes
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
+from opgraft.testing._case import assert_close
 
-from . import simulator
-from .support import gpu, graphs, native
-from .support.case import assert_close
+from .support import graphs, native
 from .support.graphs import write
 from .support.models import PROFILE, clip
 

@@ -10,13 +10,14 @@ import torch
 import opgraft
 from opgraft import nn, ops
 from opgraft._native import library
+from opgraft._onnx.compare import difference
+from opgraft._operators.tin_shift import body as tin_shift_body
 from opgraft.graph import _save
-from opgraft.graph._bodies import tin_shift as tin_shift_body
-from opgraft.runtime._compare import difference
+from opgraft.testing import _backends as backends
+from opgraft.testing._case import assert_close
 
-from .support import backends
-from .support.case import assert_close
 from .support.models import DETECTION, DYNAMIC, Everything, clip
+from .support.scripts import unshifted
 
 
 class Shift(torch.nn.Module):
@@ -145,7 +146,7 @@ def earlier(tmp_path):
 
 
 def test_a_wrong_body_is_caught(earlier, monkeypatch):
-    monkeypatch.setattr(tin_shift_body, "BODY", "output = Identity (input)")
+    monkeypatch.setattr(tin_shift_body, "tin_shift", unshifted)
     with pytest.raises(
         opgraft.VerificationError, match=r"output is off by .* on stock ONNX Runtime"
     ):

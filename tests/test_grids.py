@@ -7,9 +7,8 @@ import pytest
 
 from benchmarks.gpu import CLIPS, CONVOLUTIONS, MAPS
 from opgraft._native import library
-
-from . import simulator
-from .support import gpu
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
 
 MULTIPROCESSORS = 132
 
@@ -52,7 +51,7 @@ def test_the_gpu_is_filled(dtype):
     gpu.need_simulator()
     for name, inputs, attrs, launch, each in calls(dtype):
         op, aligned = library().ops[name], 256
-        plan = library().plan(op, inputs, attrs, cuda=True)
+        plan = op.plan(inputs, attrs, cuda=True)
         with simulator.watching(dry_run=True, multiprocessors=MULTIPROCESSORS) as record:
             plan.launch([aligned] * (len(op.inputs) + len(op.outputs)), aligned, device=0)
         assert record.launches[launch].blocks >= each * MULTIPROCESSORS, (name, inputs)

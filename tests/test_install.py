@@ -5,9 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import sysconfig
-import venv
 import zipfile
 from pathlib import Path
 
@@ -15,20 +12,8 @@ import numpy as np
 import pytest
 
 from .support import native
+from .support.environments import BUILD, install
 from .support.models import clip
-
-BUILD = [sys.executable, "-m", "build", "--no-isolation", native.ROOT]
-
-
-def install(folder, requirement, **environment):
-    """Into a new environment that borrows only our dependencies, so as not to fetch torch again."""
-    venv.create(folder / "env")
-    python = folder / "env" / "bin" / "python"
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps"]
-    subprocess.run([*pip, requirement], check=True, env=os.environ | environment)
-    (packages,) = folder.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
-    return packages / "opgraft"
 
 
 def do_the_job(folder):
@@ -49,17 +34,10 @@ def the_wheel_in(folder):
     (wheel,) = folder.glob("opgraft-*-py3-none-linux_*.whl")
     assert wheel.stat().st_size < 25e6
     with zipfile.ZipFile(wheel) as archive:
-        assert not [name for name in archive.namelist() if re.search("simulat|tests/", name)]
+        assert not [
+            name for name in archive.namelist() if re.search("_lib/simulated|_driver|^tests/", name)
+        ]
     return wheel
-
-
-@pytest.mark.slow
-def test_a_wheel_of_the_development_build(tmp_path):
-    if not (native.ROOT / "build" / "dev").exists():
-        pytest.skip("`make setup` has not built this checkout")
-    subprocess.run([*BUILD, "--wheel", "-Cbuild-dir=build/dev", "-o", tmp_path], check=True)
-    install(tmp_path, the_wheel_in(tmp_path))
-    do_the_job(tmp_path)
 
 
 @pytest.mark.slow

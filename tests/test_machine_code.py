@@ -10,8 +10,9 @@ import pytest
 import opgraft
 from opgraft._libraries import core_library
 from opgraft._native import library
+from opgraft.testing import _backends as backends
 
-from .support import backends, native
+from .support import native
 
 
 @functools.cache

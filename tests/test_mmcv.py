@@ -12,9 +12,9 @@ import torchvision
 
 import opgraft
 from opgraft import nn
+from opgraft.testing._case import assert_close
 
 from .cases import box_iou_rotated, find, nms, tin_shift
-from .support.case import assert_close
 from .support.ranks import run_ranks
 
 pytest.importorskip("mmcv", reason="mmcv-lite is not installed; `make setup` installs it")

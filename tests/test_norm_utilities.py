@@ -9,8 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 from opgraft import nn
-
-from .support.case import assert_close
+from opgraft.testing._case import assert_close
 
 NORMS = pytest.mark.parametrize("kind", [nn.BatchNorm, nn.SyncBatchNorm])
 

@@ -9,10 +9,9 @@ import pytest
 
 import opgraft
 from opgraft._native import library
-from opgraft.graph import _bodies
-from opgraft.runtime._old_bodies import mend_old_bodies
-
-from .support.case import assert_close
+from opgraft._onnx import bodies
+from opgraft._onnx.old_bodies import mend_old_bodies
+from opgraft.testing._case import assert_close
 
 STORED = Path(__file__).with_name("stored") / "version_1_detection.onnx"
 
@@ -36,7 +35,7 @@ def assert_stored_results(run, names):
 
 @pytest.mark.parametrize("op", library().onnx_ops.values(), ids=lambda op: op.name)
 def test_no_body_feeds_a_pad_with_a_list(op):
-    assert pads_fed_by_lists(_bodies.function(op, 18)) == []
+    assert pads_fed_by_lists(bodies.body(op, 18)) == []
 
 
 def test_old_bodies_are_mended_only_where_they_must_be():

@@ -11,9 +11,9 @@ from onnx import helper
 
 import opgraft
 from opgraft.runtime._onnx_runner import _host_value
+from opgraft.testing import _backends as backends
 
 from .cases import OPERATORS, find
-from .support import backends
 
 NODES = [find(name, "small") for name, each in OPERATORS.items() if each.descriptor.onnx_type]
 PROVIDERS = ["CPUExecutionProvider", pytest.param("CUDAExecutionProvider", marks=pytest.mark.gpu)]

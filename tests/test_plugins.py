@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from opgraft._native import library
+from opgraft.testing import _backends as backends
 
 from .cases import OPERATORS, find
-from .support import backends, native
+from .support import native, sanitized
 
 NODES = [find(name, "small") for name, each in OPERATORS.items() if each.descriptor.onnx_type]
 
@@ -94,14 +95,14 @@ def test_an_error_reaches_the_logger_of_either_version(major):
 def test_static_shapes_and_a_tensorrt_10_host(case, settings):
     signature = case.op.signatures[-1]
     inputs = case.inputs(signature, graph=True)
-    case.check(inputs, backends.plugin(case, inputs, **settings), signature)
+    case.check(inputs, sanitized.plugin(case, inputs, **settings), signature)
 
 
 def run_with_fields(**changes):
     case = find("masked_conv2d", "deep")
     inputs = case.inputs(case.op.signatures[0], graph=True)
     fields = {k: v for k, v in (backends.plugin_fields(case) | changes).items() if v is not None}
-    return backends.plugin(case, inputs, fields=fields)[0]
+    return sanitized.plugin(case, inputs, fields=fields)[0]
 
 
 def test_int64_fields_are_read():

@@ -5,9 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from opgraft.testing import _backends as backends
+from opgraft.testing._case import Case, randn
+
 from .cases import batch_norm, masked_conv2d, temporal_interlace, tin_shift
-from .support import backends
-from .support.case import Case, randn
 
 pytestmark = pytest.mark.parametrize(
     "run",

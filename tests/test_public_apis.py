@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from opgraft import nn
-from opgraft.ops import _arguments, _binding, _norm_ranks
+from opgraft._operators.batch_norm import ranks
+from opgraft._torch import arguments, binding
 
 SOURCE = Path(__file__).parents[1] / "export" / "opgraft"
 
@@ -26,6 +27,10 @@ PRIVATE = {
     "torch.nn.modules.batchnorm._BatchNorm": (
         "the only base that all batch norms share, by which other libraries find and freeze them"
     ),
+    "torch.onnx._internal.exporter._flags.set_onnx_exporting_flag": (
+        "the only way to make torch.onnx.is_in_onnx_export() true while torch.export captures"
+    ),
+    "torch.export._patches": "torch.onnx keeps a recurrent layer's length dynamic with these",
     "aten._assert_tensor_metadata": IN_GRAPHS,
     "aten._batch_norm_no_update": IN_GRAPHS,
     "aten._native_batch_norm_legit": IN_GRAPHS,
@@ -34,8 +39,9 @@ PRIVATE = {
     "aten._to_copy": IN_GRAPHS,
     "aten._unsafe_view": IN_GRAPHS,
 }
-# Python's own, which are public despite the underscore, and the module of mmcv's that we replace.
-NOT_TORCHS = {"_asdict", "_exit", "_fields", "_replace", "_ext"}
+# Python's own, which are public despite the underscore, the module of mmcv's that we replace, and
+# the symbol by which AddressSanitizer is known.
+NOT_TORCHS = {"_asdict", "_exit", "_fields", "_replace", "_ext", "__asan_init"}
 
 
 def is_private(name):
@@ -117,7 +123,7 @@ def cudnn():
 def test_tf32_follows_the_old_switch(cudnn):
     for allowed in (True, False):
         cudnn.allow_tf32 = allowed
-        assert _binding.allows_tf32() is allowed
+        assert binding.allows_tf32() is allowed
 
 
 @pytest.mark.parametrize("level", ["convolutions", "cudnn", "everything"])
@@ -126,7 +132,7 @@ def test_tf32_follows_the_new_settings(cudnn, level):
     setting = {"convolutions": cudnn.conv, "cudnn": cudnn, "everything": torch.backends}[level]
     for precision in ("tf32", "ieee"):
         setting.fp32_precision = precision
-        assert _binding.allows_tf32() is (precision == "tf32")
+        assert binding.allows_tf32() is (precision == "tf32")
 
 
 def test_pooling_statistics_uses_nothing_deprecated(monkeypatch):
@@ -137,7 +143,7 @@ def test_pooling_statistics_uses_nothing_deprecated(monkeypatch):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            pooled = _norm_ranks.Ranks(None, None).pool(torch.ones(2), torch.full((2,), 3.0), 1, 4)
+            pooled = ranks.Ranks(None, None).pool(torch.ones(2), torch.full((2,), 3.0), 1, 4)
     finally:
         torch.distributed.destroy_process_group()
     assert (pooled.mean.tolist(), pooled.unbiased_var.tolist()) == ([1, 1], [4, 4])
@@ -167,13 +173,13 @@ def test_atomics_are_refused_or_warned_of():
     try:
         torch.use_deterministic_algorithms(True)
         with pytest.raises(RuntimeError, match=f"{message}.*warn_only=True"):
-            _arguments.warn_of_atomics("an_op", on_gpu)
-        _arguments.warn_of_atomics("an_op", on_cpu)
+            arguments.warn_of_atomics("an_op", on_gpu)
+        arguments.warn_of_atomics("an_op", on_cpu)
         torch.use_deterministic_algorithms(True, warn_only=True)
         with pytest.warns(UserWarning, match=message):
-            _arguments.warn_of_atomics("an_op", on_gpu)
+            arguments.warn_of_atomics("an_op", on_gpu)
     finally:
         torch.use_deterministic_algorithms(False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        _arguments.warn_of_atomics("an_op", on_gpu)
+        arguments.warn_of_atomics("an_op", on_gpu)

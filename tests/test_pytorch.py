@@ -8,30 +8,19 @@ import torch
 import torch.nn.functional as F
 
 from opgraft import nn, ops
-from opgraft.ops import _binding
+from opgraft._torch import binding
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing._case import assert_close
+from opgraft.testing._tools import check_gradients, check_registration, differentiable, leaves
 
 from .cases import CASES, OPERATORS, find
-from .support import backends, gpu
-from .support.case import assert_close
 from .support.models import DETECTION, Everything, clip
 
 SMALL = [find(name, "small") for name in OPERATORS]
 
 
-def differentiable(case):
-    return bool(case.op.onnx_type) and case.operator.differentiable
-
-
 DIFFERENTIABLE = list(filter(differentiable, SMALL))
-
-
-def leaves(case, dtype, device="cpu"):
-    signature = [dtype if name == "float32" else name for name in case.op.signatures[0]]
-    wanted = differentiable(case)
-    return [
-        t if t is None else t.to(device).requires_grad_(wanted and t.is_floating_point())
-        for t in case.inputs(signature)
-    ]
 
 
 def call(case):
@@ -40,9 +29,7 @@ def call(case):
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_opcheck(case, device):
-    overload = getattr(torch.ops.opgraft, case.op.name).default
-    results = torch.library.opcheck(overload, (*leaves(case, "float32", device), *case.attr_values))
-    assert set(results.values()) == {"SUCCESS"}
+    check_registration(case, device)
 
 
 @pytest.mark.parametrize("case", DIFFERENTIABLE, ids=str)
@@ -56,17 +43,7 @@ def test_gradcheck(case):
     ids=str,
 )
 def test_gradients_are_the_references(case, device):
-    inputs = leaves(case, "float32", device)
-    wanted = [t for t in inputs if t is not None and t.requires_grad]
-    output = call(case)(*inputs)
-    expected = case.expected([t if t is None else t.cpu() for t in inputs])[0]
-    grad = torch.randn_like(output)
-    got = torch.autograd.grad(output, wanted, grad)
-    want = [torch.zeros_like(t) for t in wanted]
-    if expected.requires_grad:
-        want = torch.autograd.grad(expected, wanted, grad.cpu().double(), materialize_grads=True)
-    for each, reference in zip(got, want, strict=True):
-        assert_close(each, reference, 2e-5)
+    check_gradients(case, device)
 
 
 def test_a_second_derivative_is_right_or_refused():
@@ -255,7 +232,7 @@ def test_bad_arguments(function, error, message):
 
 
 def test_kernels_borrow_torchs_threads_and_may_be_called_from_several():
-    assert _binding._GOMP_PARALLEL
+    assert binding._GOMP_PARALLEL
     case = find("masked_conv2d", "large_tiles")
     inputs = case.inputs(case.op.signatures[0])
     with ThreadPoolExecutor(4) as pool:

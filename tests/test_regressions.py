@@ -5,8 +5,7 @@ import torch
 
 import opgraft
 from opgraft import ops
-
-from .support.case import assert_close
+from opgraft.testing._case import assert_close
 
 
 class Call(torch.nn.Module):

@@ -10,8 +10,8 @@ import torch
 
 import opgraft
 from opgraft.runtime._onnx_runner import why_no_cuda_provider
+from opgraft.testing._case import assert_close
 
-from .support.case import assert_close
 from .support.models import clip
 
 
@@ -120,9 +120,9 @@ def test_bad_requests(exported, tmp_path):
             opgraft.load(exported[1], device="cuda")
 
 
-def test_without_our_library_the_bodies_run(exported, monkeypatch):
+def test_without_our_library_the_bodies_run(exported, monkeypatch, tmp_path):
     opgraft._native.library()
-    monkeypatch.setattr(opgraft, "__path__", [])
+    monkeypatch.setattr(opgraft.__spec__, "submodule_search_locations", [str(tmp_path)])
     runner = opgraft.load(exported[1])
     assert all(
         node.runs_as == "body" and "ONNXRUNTIME_ROOT" in node.reason for node in runner.nodes

@@ -1,5 +1,6 @@
 """The simulator catches planted faults, and its streams and memory behave as CUDA's may."""
 
+import contextlib
 import ctypes
 import re
 import signal
@@ -12,11 +13,13 @@ import torch
 
 import opgraft
 from opgraft.runtime import _cuda
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
+from opgraft.testing._case import TOLERANCES, to_torch
 
-from . import simulator
 from .cases import find
-from .support import backends, gpu, native
-from .support.case import TOLERANCES, to_torch
+from .support import native
 
 pytestmark = pytest.mark.gpu
 
@@ -55,7 +58,7 @@ def _on_the_simulator():
 
 
 def queue_planted(fault, x, y, total, stream=0):
-    planted = ctypes.CDLL(native.built("planted", file="simulator/libplanted.so")).opgraft_planted
+    planted = ctypes.CDLL(native.built("planted")).opgraft_planted
     addresses = [ctypes.c_void_p(getattr(each, "pointer", each)) for each in (x, y, total)]
     planted(*addresses, list(FAULTS).index(fault), ctypes.c_void_p(stream))
 
@@ -100,6 +103,37 @@ def test_a_read_of_what_another_block_wrote_is_a_race_in_either_order():
             assert f"a race between blocks: another block {did} this global" in first_fault(y)
 
 
+def ordinary(name, values, results, *numbers):
+    x, y = gpu.upload(values), gpu.upload(np.zeros(results, "float32"))
+    kernel = getattr(ctypes.CDLL(native.built("planted")), f"opgraft_{name}")
+    kernel(ctypes.c_void_p(x.pointer), ctypes.c_void_p(y.pointer), *numbers)
+    with contextlib.suppress(opgraft.OpgraftError):
+        return y.numpy()
+
+
+def test_grids_of_two_dimensions_with_static_shared_memory():
+    x = np.arange(23 * 37, dtype="float32").reshape(23, 37)
+    assert np.array_equal(ordinary("transpose", x, (37, 23), 23, 37), x.T)
+
+
+def test_cudas_mathematical_functions_and_local_memory():
+    x = torch.linspace(0.01, 9, 45)
+    want = [x.exp(), x.log(), x.tanh(), x**1.7, x.sin(), x.cos(), x.round(), x.erf(), x.rsqrt()]
+    got = ordinary("evaluate", x.numpy(), (10, 45), 45)
+    np.testing.assert_allclose(got, torch.stack([*want, (x / 2).atan()]), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_warps_barrier_orders_that_warp_alone(backwards):
+    x = np.arange(64, dtype="float32")
+    with simulator.watching(backwards=backwards):
+        assert ordinary("add_up", x, 2, True).tolist() == [x.sum()] * 2
+        ordinary("add_up", x, 2, False)
+        assert "a race within a block" in first_fault()
+        ordinary("read_across_warps", x, 64)
+        assert re.search("a race within a block|an unwritten read", first_fault())
+
+
 def test_a_report_says_where():
     x, y, total = arrays()
     queue_planted("overrun", x, y, total)
@@ -125,7 +159,7 @@ def test_a_kernel_cannot_reach_the_hosts_memory_or_another_devices():
 def test_the_host_cannot_read_device_memory():
     script = """
 import ctypes, numpy
-from tests.support import gpu
+from opgraft.testing import _gpu as gpu
 array = gpu.upload(numpy.ones(4))
 print(array.numpy().sum(), flush=True)
 ctypes.string_at(array.pointer, 1)
@@ -161,7 +195,7 @@ def test_a_hosts_own_kernel_is_named():
 
 def test_the_fragment_maps_are_cutes():
     why_missing = "CuTe's headers were not found; `make setup` installs them"
-    program = native.built("cute_maps", why_missing, "simulator/cute_maps")
+    program = native.built("cute_maps", why_missing, "cute_maps")
     rows = [line.split() for line in subprocess.check_output([program], text=True).splitlines()]
     assert len(rows) == 4 * 3 + 1
     assert [name for name, cells, agreeing in rows if cells != agreeing or int(cells) < 64] == []
@@ -173,7 +207,7 @@ def test_store_words_is_ordered_with_plain_loads():
     assert difference.numpy() == 2
 
 
-@pytest.mark.parametrize("op", backends.CONVOLUTIONS)
+@pytest.mark.parametrize("op", ["masked_conv2d", "deform_conv2d"])
 @pytest.mark.parametrize("name", ["deep", "large_tiles"])
 @pytest.mark.parametrize(
     ("dtype", "tf32", "architecture", "instruction"),

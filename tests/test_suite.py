@@ -10,11 +10,13 @@ import pytest
 import opgraft
 from opgraft._libraries import core_library
 from opgraft._native import library
+from opgraft.testing import _backends as backends
+from opgraft.testing import _gpu as gpu
+from opgraft.testing import simulator
+from opgraft.testing._backends import BACKENDS, DIRECT
 
-from . import simulator
 from .cases import BAD, CASES, OPERATORS, find
-from .support import backends, gpu
-from .support.backends import BACKENDS, DIRECT
+from .support import sanitized
 
 
 def test_every_operator_has_cases():
@@ -26,7 +28,9 @@ def runs():
 
     On a direct back end every dtype of the data has one, so that `make test` runs every kernel.
     """
-    for shift, backend in enumerate(BACKENDS):
+    for shift, backend in enumerate(
+        [*(b for b in BACKENDS if b.name != "baseline"), *sanitized.BACKENDS]
+    ):
         for turn, case in enumerate(CASES, shift):
             signatures = list(backend.signatures(case))
             for signature in signatures:
@@ -72,7 +76,7 @@ BAD_NODES = [case for case in BAD if case.op.onnx_type]
 @pytest.mark.parametrize("case", BAD_NODES, ids=str)
 def test_plugin_refuses(case):
     with pytest.raises(ValueError, match=case.message):
-        backends.plugin(case, case.inputs(case.op.signatures[0], graph=True), dynamic=False)
+        sanitized.plugin(case, case.inputs(case.op.signatures[0], graph=True), dynamic=False)
 
 
 @pytest.mark.parametrize("case", BAD_NODES, ids=str)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opgraft import nn
+from opgraft.testing import _gpu as gpu
+from opgraft.testing._case import assert_close
 
-from .support import gpu
-from .support.case import assert_close
 from .support.ranks import run_ranks
 
 CHANNELS = 3

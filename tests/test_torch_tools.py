@@ -11,9 +11,9 @@ from torch import func, fx
 from torch.autograd import forward_ad
 
 from opgraft import nn, ops
+from opgraft.testing._case import assert_close
 
 from .cases import OPERATORS, box_iou_rotated, find, nms
-from .support.case import assert_close
 from .support.models import Everything, clip
 
 pytestmark = [

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 import opgraft
 from opgraft import nn, ops
+from opgraft.testing import _backends as backends
+from opgraft.testing._case import TOLERANCES, assert_close
 
 from .cases import find
-from .support import backends
-from .support.case import TOLERANCES, assert_close
 
 ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "relu6": F.relu6, "silu": F.silu}
 

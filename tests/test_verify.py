@@ -11,8 +11,8 @@ import torch
 from onnx import numpy_helper
 
 import opgraft
+from opgraft._onnx.model import our_functions
 from opgraft.runtime import _bench, _verify
-from opgraft.runtime._model import our_functions
 
 from .support import graphs
 from .support.models import DYNAMIC, PROFILE, Everything, amplifier, clip
@@ -36,12 +36,10 @@ def edited(source, target, edit):
 
 def wrong_kernel(model):
     """Kernel and body disagree: the body now shifts the other way."""
-    cast = next(
-        n for n in our_functions(model)["OpgraftTinShift"].node if n.output[0] == "each_shift"
-    )
     nodes = our_functions(model)["OpgraftTinShift"].node
+    cast = next(node for node in nodes if node.op_type == "Cast" and node.input[0] == "shift")
     cast.input[0] = "negated"
-    nodes.insert(list(nodes).index(cast), onnx.helper.make_node("Neg", ["long_shift"], ["negated"]))
+    nodes.insert(0, onnx.helper.make_node("Neg", ["shift"], ["negated"]))
 
 
 def weight_times(name, factor):

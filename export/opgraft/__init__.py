@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._errors import InputError, OpgraftError, UnavailableError, VerificationError
-from ._libraries import onnxruntime_library, tensorrt_library
+from ._libraries import cmake_folder, onnxruntime_library, tensorrt_library
 
 if TYPE_CHECKING:
     from . import compat, nn, ops
@@ -22,6 +22,7 @@ __all__ = [
     "UnavailableError",
     "VerificationError",
     "build_engine",
+    "cmake_folder",
     "compat",
     "convert_onnx",
     "load",
@@ -32,7 +33,7 @@ __all__ = [
     "to_onnx",
 ]
 
-_SUBPACKAGES = ("compat", "graph", "nn", "ops", "runtime")
+_SUBPACKAGES = ("compat", "extension", "graph", "nn", "ops", "runtime", "testing")
 _HOMES = {"to_onnx": "graph", "convert_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
 
 

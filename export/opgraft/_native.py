@@ -1,4 +1,4 @@
-"""The compiled core, through ctypes: operator descriptors, shape rules and launches."""
+"""A package's core library, through ctypes: operator descriptors, shape rules and launches."""
 
 import ctypes
 import functools
@@ -6,14 +6,15 @@ import json
 import operator
 import struct
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ._libraries import core_library
+from ._errors import UnavailableError
+from ._libraries import PACKAGE, core_library
 
 DOMAIN = "ai.opgraft"
-DOMAIN_VERSION = 1
+DOMAIN_VERSION = 1  # of every domain: an operator's own version is part of its node's type
 CPU = -1  # in place of a CUDA ordinal
 UNKNOWN = -1  # in place of a dimension
 
@@ -28,6 +29,7 @@ DTYPE_CODES = {
     "bfloat16": 16,
 }
 
+_INTERFACE = 1  # as in kernels/core/c_api/json.h
 _FAULTS = {1: ValueError, 2: TypeError, 3: IndexError, 4: RuntimeError}
 _ARITHMETIC = {
     "add": operator.add,
@@ -44,37 +46,126 @@ TensorSpec = tuple[str, Sequence[int]] | None
 class Arg:
     name: str
     doc: str
+    role: str  # "data", "real", "wide", "index", "long" or "mask"
     when_absent: float | None
+    is_list: bool
+    coordinates: bool
+    is_count: bool
 
 
 @dataclass(frozen=True)
 class Attr:
     name: str
     doc: str
-    type: str  # "int", "float" or "ints"
-    length: int
+    type: str  # "int", "float", "ints" or "floats"
+    choices: list[str]
+    default_numbers: list[float]
+
+    @property
+    def is_list(self) -> bool:
+        return self.type in ("ints", "floats")
+
+    @property
+    def is_real(self) -> bool:
+        return self.type in ("float", "floats")
+
+    @property
+    def default(self) -> Any:
+        numbers = [each if self.is_real else int(each) for each in self.default_numbers]
+        return (numbers if self.is_list else numbers[0]) if numbers else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     """An operator's descriptor, as kernels/core/op.h defines it."""
 
+    library: "Library" = field(repr=False)
     index: int
     name: str
+    folder: str
     onnx_type: str | None
     version: int
+    node_types: list[str]
     doc: str
-    fusable: bool
     inputs: list[Arg]
     outputs: list[Arg]
     attrs: list[Attr]
+    data: int  # the input whose dtype the others follow
     signatures: list[list[str]]
+    has_cpu_kernel: bool
+    has_cuda_kernel: bool
+    fusable: bool
+    precision: str  # "like inputs", "narrow" or "wide"
+    rows: str  # "separate", "mixed along second axis" or "mixed"
+
+    def described_at(self, position: int) -> int:
+        """Which of the descriptor's inputs a tensor is, where a list's items come one by one."""
+        return min(position, len(self.inputs) - 1)
+
+    def input(self, position: int) -> Arg:
+        return self.inputs[self.described_at(position)]
+
+    def attr_values(self, given: Mapping[str, Any]) -> list[Any]:
+        """From keywords to the descriptor's order, with defaults, and a number for each choice."""
+        values, used = [], 0
+        for attr in self.attrs:
+            if attr.name in given:
+                value, used = given[attr.name], used + 1
+            elif (value := attr.default) is None:
+                raise TypeError(f"{self.name}: expected the attribute {attr.name}")
+            if attr.choices and not isinstance(value, int):
+                if value not in attr.choices:
+                    raise ValueError(
+                        f"{self.name}: expected {attr.name} to be one of "
+                        f"{', '.join(map(repr, attr.choices))}, got {value!r}"
+                    )
+                value = attr.choices.index(value)
+            values.append(value)
+        if used < len(given):
+            unknown = sorted(set(given) - {attr.name for attr in self.attrs})
+            raise TypeError(f"{self.name}: it has no attribute {unknown[0]}")
+        return values
+
+    def keywords(self, values: Sequence[Any]) -> dict[str, Any]:
+        """The reverse of `attr_values`."""
+        return {
+            attr.name: attr.choices[value] if attr.choices else value
+            for attr, value in zip(self.attrs, values, strict=True)
+        }
+
+    def plan(
+        self, tensors: Sequence[TensorSpec], attrs: Sequence[Any], cuda: bool = False
+    ) -> "Plan":
+        """Checks a call and works out its outputs. Attributes come in the descriptor's order."""
+        words: list[int] = []
+        for position, tensor in enumerate(tensors):
+            if tensor is None:
+                words += [0, 0]
+            elif tensor[0] in DTYPE_CODES:
+                words += [DTYPE_CODES[tensor[0]], len(tensor[1]), *tensor[1]]
+            else:
+                raise TypeError(f"{self.name}: {self.input(position).name} cannot be {tensor[0]}")
+        numbers: list[float] = []
+        for attr, value in zip(self.attrs, attrs, strict=True):
+            numbers += [len(value), *value] if attr.is_list else [1, value]
+        handle, text = ctypes.c_void_p(), ctypes.c_char_p()
+        if fault := self.library.c.opgraft_plan(
+            self.index,
+            (ctypes.c_int64 * len(words))(*words),
+            len(tensors),
+            (ctypes.c_double * len(numbers))(*numbers),
+            cuda,
+            ctypes.byref(handle),
+            ctypes.byref(text),
+        ):
+            self.library.raise_fault(fault)
+        return Plan(self.library, handle.value or 0, text.value or b"")
 
 
 class Plan:
     """A checked call. It can be launched if every dimension was known."""
 
-    def __init__(self, library: "Library", op: Op, handle: int, text: bytes) -> None:
+    def __init__(self, library: "Library", handle: int, text: bytes) -> None:
         described = json.loads(text)
         self.input_shapes: list[list[Any]] = described["inputs"]
         self.output_shapes: list[list[Any]] = described["outputs"]
@@ -82,7 +173,9 @@ class Plan:
         self.workspace: int = described["workspace"]
         self._library = library
         self._handle = handle
-        self._pack = struct.Struct(f"PqPqPNP{len(op.inputs) + len(op.outputs)}P").pack
+        self._pack = struct.Struct(
+            f"PqPqPNP{len(self.input_shapes) + len(self.output_shapes)}P"
+        ).pack
         weakref.finalize(self, library.c.opgraft_release, handle).atexit = False
 
     def launch(
@@ -112,53 +205,30 @@ class Library:
         if fault := self.c.opgraft_describe(ctypes.byref(text)):
             self.raise_fault(fault)
         described = json.loads(text.value or b"")
+        if described["interface"] != _INTERFACE:
+            raise UnavailableError(
+                f"{path} was built for another release of opgraft; build it again"
+            )
+        self.package: str = described["package"]
+        self.domain: str = described["domain"]
         self.cuda: str | None = described["cuda"]
         self.cpu: str = described["cpu"]
         self.ops: dict[str, Op] = {}
         for index, op in enumerate(described["ops"]):
-            for field, kind in (("inputs", Arg), ("outputs", Arg), ("attrs", Attr)):
-                op[field] = [kind(**item) for item in op[field]]
-            self.ops[op["name"]] = Op(index, **op)
-        self.onnx_ops = {op.onnx_type: op for op in self.ops.values() if op.onnx_type}
+            for key, kind in (("inputs", Arg), ("outputs", Arg), ("attrs", Attr)):
+                op[key] = [kind(**item) for item in op[key]]
+            self.ops[op["name"]] = Op(self, index, **op)
+        self.onnx_ops = {op.node_types[0]: op for op in self.ops.values() if op.onnx_type}
+        self.by_node_type = {each: op for op in self.ops.values() for each in op.node_types}
 
     def raise_fault(self, fault: int) -> NoReturn:
         raise _FAULTS[fault](self.c.opgraft_last_error().decode(errors="replace"))
 
-    def plan(
-        self, op: Op, tensors: Sequence[TensorSpec], attrs: Sequence[Any], cuda: bool = False
-    ) -> Plan:
-        """Checks a call and works out its outputs. Attributes come in the descriptor's order."""
-        words: list[int] = []
-        for arg, tensor in zip(op.inputs, tensors, strict=True):
-            if tensor is None:
-                words += [0, 0]
-            elif tensor[0] in DTYPE_CODES:
-                words += [DTYPE_CODES[tensor[0]], len(tensor[1]), *tensor[1]]
-            else:
-                raise TypeError(f"{op.name}: {arg.name} cannot be {tensor[0]}")
-        values: list[float] = []
-        for attr, value in zip(op.attrs, attrs, strict=True):
-            items = list(value) if attr.type == "ints" else [value]
-            if len(items) != attr.length:
-                raise ValueError(f"{op.name}: expected {attr.length} {attr.name}, got {items}")
-            values += items
-        handle, text = ctypes.c_void_p(), ctypes.c_char_p()
-        if fault := self.c.opgraft_plan(
-            op.index,
-            (ctypes.c_int64 * len(words))(*words),
-            (ctypes.c_double * len(values))(*values),
-            len(values),
-            cuda,
-            ctypes.byref(handle),
-            ctypes.byref(text),
-        ):
-            self.raise_fault(fault)
-        return Plan(self, op, handle.value or 0, text.value or b"")
-
 
 @functools.cache
 def library() -> Library:
-    return Library(core_library())
+    """The built-in operators."""
+    return Library(core_library(PACKAGE))
 
 
 def evaluate(

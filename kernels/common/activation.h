@@ -9,11 +9,14 @@ namespace opgraft {
 
 enum class Activation { kNone = 0, kRelu = 1, kRelu6 = 2, kSilu = 3 };
 
-inline constexpr Attr kActivationAttr = {"activation", AttrType::kInt,
-                                         "0 none, 1 ReLU, 2 ReLU6, 3 SiLU", 0, 3};
+inline Attr activation_attr() {
+  Attr attr = {"activation", AttrType::kInt, "applied last"};
+  attr.choices = {"none", "relu", "relu6", "silu"};
+  return attr;
+}
 
 inline Activation activation_of(const Attrs& attrs) {
-  return static_cast<Activation>(attrs.integer(kActivationAttr.name));
+  return static_cast<Activation>(attrs.integer("activation"));
 }
 
 // Calls fn with the activation as a compile-time constant.

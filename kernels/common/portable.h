@@ -39,7 +39,7 @@ struct Reals {
   Reals(const Call& call, int input)
       : data(call.inputs[input]),
         narrow(size_of(call.problem.in[input].dtype) < sizeof(Wide<T>)),
-        fill(static_cast<Wide<T>>(call.problem.op->inputs[input].when_absent.value_or(0))) {}
+        fill(static_cast<Wide<T>>(call.problem.op->input(input).when_absent.value_or(0))) {}
 
   const void* data;
   bool narrow;

@@ -4,6 +4,8 @@
 
 #include <cstdlib>
 
+#include "core/registry.h"
+
 namespace opgraft {
 namespace {
 
@@ -51,10 +53,12 @@ Problem Problem::checked(const Op& op, const Attrs& attrs, std::vector<Spec> inp
     for (int64_t extent : spec.dims) require(extent >= 0, op.name, ": a dimension is not known");
   }
   Problem problem{&op, attrs, std::move(inputs), {}};
-  for (DType type : output_types(op, types)) problem.out.push_back({type, {}});
+  types = output_types(op, types);
   const Shapes shapes(op, attrs, extents);
-  for (size_t i = 0; i < problem.out.size(); ++i) {
-    for (const Dim& dim : shapes.outputs()[i]) problem.out[i].dims.push_back(dim.value());
+  for (const Dims& dims : shapes.outputs()) {
+    const DType type = types[std::min(problem.out.size(), types.size() - 1)];
+    Spec& spec = problem.out.emplace_back(Spec{type, {}});
+    for (const Dim& dim : dims) spec.dims.push_back(dim.value());
   }
   return problem;
 }
@@ -68,9 +72,14 @@ void run(const Call& call, Device device) {
   try {
     const Kernel kernel =
         device == Device::kCuda ? op.kernels.cuda : op.kernels.*instruction_set().kernel;
-    if (!kernel) {
-      fail(Fault::kRuntime, "this build has no CUDA kernels; reinstall opgraft with nvcc on PATH");
+#ifndef OPGRAFT_WITH_CUDA
+    if (device == Device::kCuda) {
+      fail(Fault::kRuntime, "this build has no CUDA kernels; reinstall ", kPackage,
+           " with nvcc on PATH");
     }
+#endif
+    if (!kernel)
+      fail(Fault::kRuntime, "there is no ", device == Device::kCuda ? "CUDA" : "CPU", " kernel");
     if (device == Device::kCuda && call.problem.data_type() == DType::kF64) {
       fail(Fault::kType, "expected float32, float16 or bfloat16 on CUDA, got float64");
     }

@@ -33,7 +33,7 @@ struct Problem {
   // Checks dtypes and shapes, and works out the outputs.
   static Problem checked(const Op& op, const Attrs& attrs, std::vector<Spec> inputs);
   size_t workspace(Device device) const;
-  DType data_type() const { return in[0].dtype; }
+  DType data_type() const { return in[op->data_input()].dtype; }
 };
 
 // The host's threads. run(host, count, task, state) calls task(state, i) for each i below count.

@@ -1,7 +1,6 @@
 #include "core/op.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 namespace opgraft {
@@ -29,90 +28,67 @@ std::string spell(const std::vector<DType>& types) {
   return text;
 }
 
-void extend(const Op& op, const Signature& start, std::vector<Signature>& all) {
+void extend(const Op& op, DType data, const Signature& start, std::vector<Signature>& all) {
   const size_t next = start.size();
   if (next == op.inputs.size()) {
     Signature& whole = all.emplace_back(start);
     for (DType type : output_types(op, start)) whole.push_back(type);
     return;
   }
-  std::vector<DType> options = choices(op.inputs[next].role, next ? start[0] : DType::kAbsent);
+  const Role role = op.inputs[next].role;
+  std::vector<DType> options = role == Role::kData ? std::vector{data} : choices(role, data);
   for (size_t i = 0; i < next; ++i) {
-    if (op.inputs[i].role == op.inputs[next].role) options = {start[i]};
+    if (op.inputs[i].role == role) options = {start[i]};
   }
   for (DType type : options) {
-    if (type == DType::kF64 || type == DType::kBool) continue;
+    if (type == DType::kBool) continue;
     Signature longer = start;
     longer.push_back(type);
-    extend(op, longer, all);
+    extend(op, data, longer, all);
   }
 }
 
 }  // namespace
 
-std::string describe_type(const Attr& attr) {
-  if (attr.type == AttrType::kInts) return join("a list of ", attr.length, " integers");
-  return attr.type == AttrType::kInt ? "an integer" : "a float";
+bool Op::takes(size_t input_count) const {
+  return inputs.back().list ? input_count >= inputs.size() : input_count == inputs.size();
+}
+
+size_t Op::data_input() const {
+  return std::ranges::find(inputs, Role::kData, &Arg::role) - inputs.begin();
 }
 
 std::vector<Signature> graph_signatures(const Op& op) {
   std::vector<Signature> all;
-  extend(op, {}, all);
+  for (DType data : {DType::kF32, DType::kF16, DType::kBF16}) extend(op, data, {}, all);
   return all;
 }
 
 std::vector<DType> output_types(const Op& op, const std::vector<DType>& inputs) {
-  require(inputs.size() == op.inputs.size(), op.name, ": expected ", op.inputs.size(),
-          " inputs, got ", inputs.size());
+  require(op.takes(inputs.size()), op.name, ": expected ", op.inputs.back().list ? "at least " : "",
+          op.inputs.size(), " inputs, got ", inputs.size());
+  const DType data = inputs[op.data_input()];
   std::map<Role, size_t> first_with;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Arg& arg = op.inputs[i];
-    if (inputs[i] == DType::kAbsent && arg.when_absent) continue;
+  const auto check = [&](size_t i) {
+    const Arg& arg = op.input(i);
+    if (inputs[i] == DType::kAbsent && arg.when_absent) return;
     const size_t first = first_with.emplace(arg.role, i).first->second;
     const std::vector<DType> allowed =
-        first == i ? choices(arg.role, inputs[0]) : std::vector<DType>{inputs[first]};
+        first == i ? choices(arg.role, data) : std::vector<DType>{inputs[first]};
     if (std::find(allowed.begin(), allowed.end(), inputs[i]) == allowed.end()) {
       fail(Fault::kType, op.name, ": expected ", arg.name, " to be ", spell(allowed),
-           first == i ? "" : join(" like ", op.inputs[first].name), ", got ", name_of(inputs[i]));
+           first == i ? "" : join(" like ", op.input(first).name), ", got ", name_of(inputs[i]));
     }
-  }
+  };
+  check(op.data_input());  // the other roles follow it
+  for (size_t i = 0; i < inputs.size(); ++i) check(i);
   std::vector<DType> outputs;
   for (const Arg& arg : op.outputs) {
     const auto found = first_with.find(arg.role);
-    outputs.push_back(found == first_with.end() ? choices(arg.role, inputs[0])[0]
+    outputs.push_back(found == first_with.end() ? choices(arg.role, data)[0]
                                                 : inputs[found->second]);
   }
   return outputs;
-}
-
-Attrs::Attrs(const Op& op, std::vector<double> values) : op_(&op), values_(std::move(values)) {
-  size_t count = 0;
-  for (const Attr& attr : op.attrs) count += attr.length;
-  require(count == values_.size(), op.name, ": expected ", count, " attribute values, got ",
-          values_.size());
-  const double* value = values_.data();
-  for (const Attr& attr : op.attrs) {
-    for (int i = 0; i < attr.length; ++i, ++value) {
-      if (*value >= attr.min && *value <= attr.max) continue;
-      const bool high = *value > attr.max;
-      fail(Fault::kValue, op.name, ": expected ", attr.name, " to be at ",
-           high ? "most " : "least ", high ? attr.max : attr.min, ", got ", *value);
-    }
-  }
-}
-
-HeightWidth Attrs::pair(std::string_view name, int index) const {
-  const double* value = find(name) + 2 * index;
-  return {static_cast<int64_t>(value[0]), static_cast<int64_t>(value[1])};
-}
-
-const double* Attrs::find(std::string_view name) const {
-  const double* value = values_.data();
-  for (const Attr& attr : op_->attrs) {
-    if (name == attr.name) return value;
-    value += attr.length;
-  }
-  fail(Fault::kRuntime, "internal error: the descriptor has no attribute ", name);
 }
 
 }  // namespace opgraft

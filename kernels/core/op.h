@@ -1,11 +1,13 @@
 // The operator descriptor: all that the PyTorch, ONNX Runtime and TensorRT adapters know of an op.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <string_view>
+#include <string>
 #include <vector>
 
+#include "core/attrs.h"
 #include "core/dtype.h"
 
 namespace opgraft {
@@ -14,12 +16,9 @@ struct Call;
 struct Problem;
 class Shapes;
 
-// The ONNX domain and the TensorRT plugin namespace.
-inline constexpr const char* kDomain = "ai.opgraft";
-
 enum class Device { kCpu, kCuda };
 
-// Tensors with one role share one dtype. An operator's first input is always kData.
+// Tensors with one role share one dtype. Every operator has an input that is kData.
 enum class Role {
   kData,   // float32, float16 or bfloat16; float64 in PyTorch on CPU
   kReal,   // the wide type or the data's own: parameters and coordinates
@@ -30,28 +29,33 @@ enum class Role {
 };
 
 struct Arg {
-  const char* name;
-  Role role;
-  const char* doc;
+  const char* name = nullptr;
+  Role role = Role::kData;
+  const char* doc = "";
   // Makes an input optional in PyTorch. ONNX nodes get a tensor filled with this value.
   std::optional<double> when_absent = std::nullopt;
+  // One tensor or more, which shape rules and kernels see as the last inputs. Only the last input
+  // may be a list, and the last output of an operator that has no ONNX type.
+  bool list = false;
+  // The input holds positions or scores. A 16-bit export computes what leads to it in float32.
+  bool coordinates = false;
+  // The output says how much of a padded result is used, so unlike rows may well share its value.
+  bool count = false;
 };
 
-enum class AttrType { kInt, kFloat, kInts };
-
-inline constexpr double kMaxIntAttr = 1 << 30;
-
-// Attributes have no defaults: every node carries every one.
-struct Attr {
-  const char* name;
-  AttrType type;
-  const char* doc;
-  double min, max;
-  int length = 1;
+// What a node computes in, when a float32 model is exported in 16 bits.
+enum class Precision {
+  kLikeInputs,  // 16 bits if its inputs already are
+  kNarrow,      // always 16 bits, as for a matrix product
+  kWide,        // always float32
 };
 
-// "an integer", "a float" or "a list of 2 integers", for messages.
-std::string describe_type(const Attr& attr);
+// Whether a server may join requests along the first axis. It also tries that out.
+enum class Rows {
+  kSeparate,
+  kMixedAlongSecondAxis,  // items compete along the second axis, so rows must lie along the first
+  kMixed,                 // never, as where indices point across the batch
+};
 
 // Where kernels="auto" runs the function body instead, because the runtime does better with it.
 enum class Prefer {
@@ -62,59 +66,48 @@ enum class Prefer {
 using Kernel = void (*)(const Call&);
 
 struct Kernels {
-  Kernel baseline, avx2, avx512, cuda;
+  Kernel baseline = nullptr, avx2 = nullptr, avx512 = nullptr, cuda = nullptr;
 };
 
+// Each `Op describe_<name>()` in a folder's op.cpp is an operator. The build finds them.
 struct Op {
-  const char* name;
-  const char* onnx_type;  // null for an operator that only PyTorch calls
-  int version;
-  const char* doc;
-  std::vector<Arg> inputs;
-  std::vector<Arg> outputs;
-  std::vector<Attr> attrs;
+  const char* name = nullptr;
+  const char* onnx_type = nullptr;  // null for an operator that only PyTorch calls
+  // A change of meaning takes a new descriptor, with a new name, this type and the next version.
+  int version = 1;
+  const char* doc = "";
+  std::vector<Arg> inputs = {};
+  std::vector<Arg> outputs = {};
+  std::vector<Attr> attrs = {};
   // Checks the input shapes and gives the output shapes.
-  void (*shapes)(Shapes&);
+  void (*shapes)(Shapes&) = nullptr;
   // Bytes of scratch, or null. On CUDA it must not shrink when a dimension grows, and must not
   // assume that the shapes agree: TensorRT sizes it once, from each tensor's largest shape.
-  size_t (*workspace)(const Problem&, Device);
-  Kernels kernels;
+  size_t (*workspace)(const Problem&, Device) = nullptr;
+  Kernels kernels = {};
   Prefer prefer = Prefer::kKernel;
+  Precision precision = Precision::kLikeInputs;
+  Rows rows = Rows::kSeparate;
+  // How many different bodies one file may have. A body that is traced from PyTorch holds its
+  // node's attributes, and each body needs a node type of its own.
+  int max_bodies = 16;
+  const char* folder = nullptr;  // the registry fills this in
+
+  // By a tensor's position, at which every item of a list has the list's description.
+  const Arg& input(size_t index) const { return inputs[std::min(index, inputs.size() - 1)]; }
+  bool takes(size_t input_count) const;
+  // The first input that is kData.
+  size_t data_input() const;
 };
 
-// Every operator, in the order of core/registry.cpp.
-const std::vector<Op>& registry();
-
-// One dtype for each input, then each output.
+// One dtype for each input of the descriptor, then each output.
 using Signature = std::vector<DType>;
 
 // The dtype combinations that ONNX nodes and TensorRT plugins take.
 std::vector<Signature> graph_signatures(const Op& op);
 
-// Checks the input dtypes and gives the output dtypes.
+// Checks the dtype of each tensor, and gives that of each of the descriptor's outputs.
 std::vector<DType> output_types(const Op& op, const std::vector<DType>& inputs);
-
-struct HeightWidth {
-  int64_t h, w;
-};
-
-// Attribute values, flattened in the descriptor's order and checked against its ranges.
-class Attrs {
- public:
-  Attrs(const Op& op, std::vector<double> values);
-
-  double real(std::string_view name) const { return *find(name); }
-  int64_t integer(std::string_view name) const { return static_cast<int64_t>(*find(name)); }
-  // The index-th (height, width) pair of a list.
-  HeightWidth pair(std::string_view name, int index = 0) const;
-  const std::vector<double>& values() const { return values_; }
-
- private:
-  const double* find(std::string_view name) const;
-
-  const Op* op_;
-  std::vector<double> values_;
-};
 
 }  // namespace opgraft
 
@@ -129,18 +122,26 @@ class Attrs {
   OPGRAFT_DECLARE_KERNEL(avx512, name)   \
   OPGRAFT_DECLARE_KERNEL(cuda, name)
 
-#ifdef OPGRAFT_WITH_X86
-#define OPGRAFT_IF_X86(kernel) kernel
+// The build defines these for each op.cpp, by the files that are beside it.
+#ifdef OPGRAFT_FOLDER_HAS_CPU
+#define OPGRAFT_IF_CPU(kernel) kernel
 #else
-#define OPGRAFT_IF_X86(kernel) nullptr
+#define OPGRAFT_IF_CPU(kernel) nullptr
 #endif
-#ifdef OPGRAFT_WITH_CUDA
+#ifdef OPGRAFT_FOLDER_HAS_CUDA
 #define OPGRAFT_IF_CUDA(kernel) kernel
 #else
 #define OPGRAFT_IF_CUDA(kernel) nullptr
 #endif
-#define OPGRAFT_KERNELS(name)                                                 \
-  Kernels {                                                                   \
-    baseline::name, OPGRAFT_IF_X86(avx2::name), OPGRAFT_IF_X86(avx512::name), \
-        OPGRAFT_IF_CUDA(cuda::name)                                           \
+#ifdef OPGRAFT_WITH_X86
+#define OPGRAFT_IF_X86(kernel) OPGRAFT_IF_CPU(kernel)
+#else
+#define OPGRAFT_IF_X86(kernel) nullptr
+#endif
+
+// The kernels of this name in cpu.cpp and in the .cu files, as far as the folder has those files.
+#define OPGRAFT_KERNELS(name)                                                                 \
+  Kernels {                                                                                   \
+    OPGRAFT_IF_CPU(baseline::name), OPGRAFT_IF_X86(avx2::name), OPGRAFT_IF_X86(avx512::name), \
+        OPGRAFT_IF_CUDA(cuda::name)                                                           \
   }

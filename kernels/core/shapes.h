@@ -20,7 +20,7 @@ class Shapes {
   Shapes(const Op& op, const Attrs& attrs, const std::vector<std::optional<Extents>>& inputs);
 
   bool has(int index) const { return present_[index]; }
-  const Dims& input(int index) const { return inputs_[index]; }
+  const Dims& input(int index) const { return inputs_.at(index); }
   // Also checks the rank. `axes` names them for the message, as in "[N, C]".
   const Dims& input(int index, size_t rank, const char* axes) const;
   // Checks an input's whole shape, or records the shape that an absent one would have.

@@ -3,7 +3,7 @@
 import pkgutil
 from importlib import import_module
 
-from ..support.case import Operator
+from opgraft.testing._case import Operator
 
 OPERATORS = {
     value.name: value

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..support.case import Operator, randn
+from opgraft.testing._case import Operator, randn
 
 ACTIVATIONS = [lambda x: x, F.relu, F.relu6, F.silu]
 DEFAULTS = {"eps": 1e-5, "per_activation": 0, "channels_last": 0, "activation": 0}

@@ -1,6 +1,7 @@
 import torch
 
-from ..support.case import Operator, randn
+from opgraft.testing._case import Operator, randn
+
 from .batch_norm import ACTIVATIONS
 
 LAYOUT = {"per_activation": 0, "channels_last": 0}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ..support.case import Operator
+from opgraft.testing._case import Operator
 
 
 def need_shapely():

@@ -1,7 +1,8 @@
 import torch
 import torchvision
 
-from ..support.case import Operator, gradients_of, randn
+from opgraft.testing._case import Operator, gradients_of, randn
+
 from .masked_conv2d import DEFAULTS as CONVOLUTION
 
 DEFAULTS = CONVOLUTION | {"offset_groups": 1}

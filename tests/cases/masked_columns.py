@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..support.case import Operator, randn
+from opgraft.testing._case import Operator, randn
 
 
 def im2col_reference(input, rows, cols, kernel_shape, padding):

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..support.case import Operator, randn
+from opgraft.testing._case import Operator, randn
 
 DEFAULTS = {
     "strides": [1, 1],

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..support.case import Operator, gradients_of, randn
+from opgraft.testing._case import Operator, gradients_of, randn
 
 
 def reference(value, shapes, starts, locations, weights):

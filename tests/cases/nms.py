@@ -2,7 +2,8 @@ import math
 
 import torch
 
-from ..support.case import Operator
+from opgraft.testing._case import Operator
+
 from . import box_iou_rotated as rotated
 
 

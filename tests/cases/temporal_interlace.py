@@ -1,6 +1,6 @@
 import torch
 
-from ..support.case import Operator, randn
+from opgraft.testing._case import Operator, randn
 
 
 def reference(input, offset, gate, channels):

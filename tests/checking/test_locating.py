@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import opgraft
-from opgraft.graph._bodies import tin_shift as tin_shift_body
+from opgraft._operators.tin_shift import body as tin_shift_body
 from opgraft.runtime._checking.fingerprints import distance, fingerprint
 
+from ..support.scripts import unshifted
 from .support import Detector, change_weight, edited, picture, spoil_exports, verify
 
 
@@ -83,7 +84,7 @@ def shifted():
 
 
 def test_the_rewrite_that_caused_it_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(tin_shift_body, "BODY", "output = Identity (input)")
+    monkeypatch.setattr(tin_shift_body, "tin_shift", unshifted)
     message = r'in 1\) .*; the rewrite "temporal shift in 1: .*" caused it, .* rewrite=False'
     with pytest.raises(opgraft.VerificationError, match=message):
         opgraft.to_onnx(*shifted(), path := tmp_path / "m.onnx")

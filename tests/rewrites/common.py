@@ -11,8 +11,7 @@ from benchmarks.zoo import randomise
 from opgraft.graph._capture import capture
 from opgraft.graph._lower import functional
 from opgraft.graph._rewrites import rewrite
-
-from ..support.case import assert_close
+from opgraft.testing._case import assert_close
 
 
 class Model(torch.nn.Module):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import opgraft
 from opgraft.graph._rewrites import rewrite
+from opgraft.testing._case import assert_close
 
-from ..support.case import assert_close
 from .common import Model, assert_left, captured, rewritten
 
 LEVELS = [(4, 6), (3, 2), (1, 2)]

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from opgraft._operators.masked_conv2d import rewrite as masked_conv
 from opgraft.graph import _rewrites
-from opgraft.graph._rewrites import masked_conv, rewrite, with_own_constants
+from opgraft.graph._rewrites import rewrite, with_own_constants
 from opgraft.graph._rewrites._graph import Graph, aten
 
 from .common import Model, captured, rewritten
@@ -40,11 +41,11 @@ def reads_a_later_node(graph):
 
 
 @pytest.mark.parametrize("apply", [replaces_then_raises, reads_a_later_node])
-@pytest.mark.parametrize("place", [0, 1, len(_rewrites.RULES)])
+@pytest.mark.parametrize("place", [0, 1, len(_rewrites.all_rules())])
 def test_a_broken_rule_is_undone_and_the_others_apply(apply, place, monkeypatch):
-    rules = list(_rewrites.RULES)
+    rules = list(_rewrites.all_rules())
     rules.insert(place, SimpleNamespace(NAME="broken", apply=apply))
-    monkeypatch.setattr(_rewrites, "RULES", rules)
+    monkeypatch.setattr(_rewrites, "all_rules", lambda: rules)
     model = Block().eval()
     program = captured(model, X)
     done, (missed,) = rewrite(program)

@@ -16,7 +16,7 @@ from torch import nn
 
 from benchmarks import plain, zoo
 from opgraft import ops
-from opgraft.graph._rewrites import RULES, rewrite
+from opgraft.graph._rewrites import all_rules, rewrite
 from opgraft.graph._rewrites._nodes import is_tensor, value
 
 from .common import Model, captured
@@ -151,7 +151,7 @@ PATTERNS = {
 
 
 def test_every_rule_has_a_pattern():
-    assert {pattern.rule for pattern in PATTERNS.values()} == {rule.NAME for rule in RULES}
+    assert {pattern.rule for pattern in PATTERNS.values()} == {rule.NAME for rule in all_rules()}
 
 
 def result_of(program, inputs):

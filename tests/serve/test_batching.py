@@ -201,4 +201,4 @@ def test_nms_is_batched_if_it_keeps_to_each_image(tmp_path, per_image):
     opgraft.to_onnx(Suppress(per_image), torch.randn(2, 30, 5), path, dynamic_shapes=dynamic)
     model = Model(Source("m", path, Batching(8)))
     assert model.batching.rows == (8 if per_image else 1)
-    assert ("gets their boxes in one list" in model.note) != per_image
+    assert ("gets them all in one list" in model.note) != per_image

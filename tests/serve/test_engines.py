@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opgraft
+from opgraft.testing import _backends as backends
 
-from ..support import backends
 from . import models
 from .support import INVALID, assert_same, floats, infer, refused
 

@@ -16,7 +16,8 @@ import onnx
 import tensorrt_rtx as real
 from cuda.bindings import driver
 
-from opgraft.runtime._model import interface, our_nodes
+from opgraft._libraries import mentions
+from opgraft._onnx.model import interface, our_nodes
 from opgraft.runtime._onnx_runner import OnnxRunner
 
 HEADER = b"ftrt".ljust(24, b"\0")
@@ -268,7 +269,9 @@ FAKED = [Builder, IBuilderConfig, OnnxParser, Runtime, ICudaEngine, IExecutionCo
 def tensorrt():
     module, loaded = types.ModuleType("tensorrt"), []
     registry = types.SimpleNamespace(
-        get_creator=lambda *_: loaded[0] if loaded else None,
+        get_creator=lambda name, *_: next(
+            (p for p in loaded if mentions(p, [f"{name}\0".encode()])), None
+        ),
         load_library=lambda path: loaded.append(path) or path,
     )
 

@@ -1,24 +1,23 @@
-"""Builds the targets of tests/CMakeLists.txt, and talks to worker processes that load them."""
+"""Builds the targets of tests/CMakeLists.txt."""
 
 import functools
 import os
-import pickle
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from .. import simulator
+from opgraft.testing import simulator
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("OPGRAFT_BUILD", "build/dev")  # CMake's, for the build under test
 CUDA_TOOLS = Path(sysconfig.get_path("platlib"), "nvidia", "cu13", "bin")
+ONNXRUNTIME_GPU = Path(sys.prefix, "onnxruntime-gpu")
 NO_HEADERS = "TensorRT's headers were not found; set TENSORRT_ROOT"
 NO_HEADERS_10 = "no tensorrt-10/ headers on the include path"
 
@@ -65,73 +64,7 @@ def built(target, why_missing=NO_HEADERS, file=None):
 
 
 def simulated_environment():
-    """In which Python processes, and no others, see the simulator in place of CUDA."""
-    build("simulator")
-    # The two builds of ONNX Runtime cannot be installed together, so the GPU's is kept apart.
-    folders = [ROOT / "tests" / "simulator" / "site", Path(sys.prefix, "onnxruntime-gpu")]
-    paths = [*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {
-        simulator.VARIABLE: str(BUILD / "tests" / "simulator"),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-
-
-def sanitized():
-    """The environment in which Python can load a library built with AddressSanitizer."""
-    compiler = os.environ.get("CXX", "c++")
-    libraries = [
-        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    return {
-        "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=32",
-    }
-
-
-class WorkerDied(AssertionError):
-    """Its message is what the worker printed, such as a sanitizer's report."""
-
-
-class Worker:
-    """Calls functions of worker.py in another process, which is started again after a crash."""
-
-    def __init__(self, library, environment):
-        self._command = [sys.executable, "-m", "tests.support.worker", library]
-        self._environment = os.environ | environment
-        self._process = None
-
-    def __call__(self, function, *args):
-        if self._process is None:
-            self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-            self._process = subprocess.Popen(
-                self._command,
-                cwd=ROOT,
-                env=self._environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-            )
-        self._log.truncate(0)
-        try:
-            pickle.dump((function, args), self._process.stdin)
-            self._process.stdin.flush()
-            result = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError):
-            self._process.wait()
-            report = self.log()
-            self.close()
-            raise WorkerDied(report[:6000]) from None
-        if isinstance(result, Exception):
-            raise type(result)(f"{result} {self.log()}".strip())
-        return result
-
-    def log(self):
-        self._log.seek(0)
-        return self._log.read()
-
-    def close(self):
-        if self._process:
-            self._process.communicate()
-            self._log.close()
-        self._process = None
+    """The two builds of ONNX Runtime cannot be installed together, so the GPU's is kept apart."""
+    environment = simulator.environment()
+    site, *rest = environment["PYTHONPATH"].split(os.pathsep)
+    return environment | {"PYTHONPATH": os.pathsep.join([site, str(ONNXRUNTIME_GPU), *rest])}

@@ -15,6 +15,7 @@ def bench(
     threads: Annotated[int | None, typer.Option(help="ONNX Runtime's CPU threads.")] = None,
     device: Device = "auto",
     kernels: Kernels = "auto",
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Time a file with its kernels and with its bodies, and each node in it."""
@@ -30,5 +31,6 @@ def bench(
             device=device,
             kernels=kernels,
             threads=threads,
+            libraries=library or (),
         )
     show(report, as_json)

@@ -36,6 +36,7 @@ def build(
             "made where there is a GPU, and a mismatch is a warning.",
         ),
     ] = None,
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Build a TensorRT or TensorRT-RTX engine from an ONNX file.
@@ -63,5 +64,6 @@ def build(
                 each.strip() for value in compute_capability or () for each in value.split(",")
             ],
             verify=verify,
+            libraries=library or (),
         )
     show(report, as_json)

@@ -45,6 +45,7 @@ def export(
     tolerance: Annotated[
         float | None, typer.Option(help="The relative L2 error that the check allows.")
     ] = None,
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Export a PyTorch model to one ONNX file, and check it."""
@@ -71,5 +72,6 @@ def export(
             rewrite=rewrite,
             verify=verify,
             tolerance=tolerance,
+            libraries=library or (),
         )
     show(report, as_json)

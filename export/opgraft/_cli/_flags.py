@@ -24,6 +24,14 @@ Inputs = Annotated[
     _Many,
     typer.Option(metavar="NAME=FILE.npy|FILE.npz", help="An input's values, or several by name."),
 ]
+Libraries = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--library",
+        metavar="FILE.so",
+        help="Someone else's ONNX Runtime library or TensorRT plugin. It may be repeated.",
+    ),
+]
 MinShapes = Annotated[
     _Many, typer.Option("--min-shapes", "--minShapes", metavar=_SHAPE, help="The smallest shapes.")
 ]

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -6,23 +7,45 @@ import typer
 
 from .._errors import UnavailableError
 from .._files import require_file
+from . import _flags
 from ._console import Device, Json, Kernels, show
 
 
-def _engine(path: Path, backend: str, device: str) -> dict[str, Any]:
+def _engine(path: Path, backend: str, device: str, libraries: list[Path]) -> dict[str, Any]:
     from ..runtime import load
 
     report: dict[str, Any] = {"path": path, "format": f"{backend} engine"}
     try:
-        runner = load(path, device=device)
+        runner = load(path, device=device, libraries=libraries)
     except UnavailableError as error:
         return report | {"note": f"its inputs and outputs cannot be read: {error}"}
     return report | {"inputs": runner.inputs, "outputs": runner.outputs}
 
 
+@dataclass(frozen=True)
+class _Extension:
+    package: str
+    domain: str
+    problem: str
+
+    def __str__(self) -> str:
+        state = f"{self.problem}, so its nodes run as their bodies" if self.problem else "installed"
+        return f"{self.package} (domain {self.domain}): {state}"
+
+
+def _extension(domain: str, package: str) -> _Extension:
+    from .._registry import library_of
+
+    try:
+        library_of(package)
+    except UnavailableError as error:
+        return _Extension(package, domain, str(error))
+    return _Extension(package, domain, "")
+
+
 def _onnx(path: Path, device: str, kernels: str) -> dict[str, Any]:
+    from .._onnx.model import extensions_in, graphs, interface, read_model
     from ..runtime._load import onnx_device
-    from ..runtime._model import graphs, interface, read_model
     from ..runtime._placement import place
 
     model = read_model(path)
@@ -39,6 +62,7 @@ def _onnx(path: Path, device: str, kernels: str) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": outputs,
         "operators": Counter(node.op_type for graph in graphs(model.graph) for node in graph.node),
+        "extensions": [_extension(*each) for each in extensions_in(model).items()],
         "device": target,
         "onnxruntime": in_ort,
         "tensorrt": in_trt,
@@ -49,6 +73,7 @@ def inspect(
     model: Annotated[Path, typer.Argument(help="An ONNX file or an engine.")],
     device: Device = "auto",
     kernels: Kernels = "auto",
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Show a file's inputs and outputs, and how each opgraft node would run."""
@@ -56,11 +81,14 @@ def inspect(
 
     path = require_file(model)
     backend = engine_backend(path)
-    report = _engine(path, backend, device) if backend else _onnx(path, device, kernels)
+    report = (
+        _engine(path, backend, device, library or []) if backend else _onnx(path, device, kernels)
+    )
     lines = [f"{path}: {report['format']}"]
     for key, title in (
         ("inputs", "Inputs"),
         ("outputs", "Outputs"),
+        ("extensions", "Extensions"),
         ("onnxruntime", f"In ONNX Runtime on {report.get('device')}"),
         ("tensorrt", "In TensorRT"),
     ):

@@ -15,7 +15,7 @@ def protect(inputs: Iterable[Path], *outputs: Path | None) -> None:
 
 def protect_model(model: Path, *outputs: Path | None) -> None:
     """An ONNX file with its external weights, or an engine."""
-    from ..runtime._model import read_model, tensors
+    from .._onnx.model import read_model, tensors
     from ..runtime._tensorrt import engine_backend
 
     protect([require_file(model)], *outputs)

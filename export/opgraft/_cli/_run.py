@@ -42,15 +42,18 @@ def run(
     device: Device = "auto",
     kernels: Kernels = "auto",
     tf32: Tf32 = True,
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Run an ONNX file or an engine on .npy or .npz inputs."""
     from ..runtime import load
 
-    protect(_flags.input_files(input), output)
+    protect([*_flags.input_files(input), *(library or ())], output)
     protect_model(model, output)
     arrays = _flags.arrays(input)
-    results = load(model, device=device, kernels=kernels, tf32=tf32).run(arrays)
+    results = load(model, device=device, kernels=kernels, tf32=tf32, libraries=library or ()).run(
+        arrays
+    )
     if output:
         _save(results, output)
     rows = [_describe(name, array) for name, array in results.items()]

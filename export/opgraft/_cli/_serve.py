@@ -9,6 +9,7 @@ import typer
 
 from .._errors import InputError, debugging, require_module
 from .._files import require_file
+from .._libraries import checked_libraries
 from ..serve._settings import MIB, Batching, Limits, Source
 from . import _flags
 from ._console import Device, Json, Kernels, Tf32, show
@@ -109,6 +110,7 @@ def serve(
     client_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="To send a request, read an answer or idle.")
     ] = Limits.client_seconds,
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Serve files over the KServe v2 protocol, on HTTP and gRPC.
@@ -126,9 +128,17 @@ def serve(
     shapes = _share("--shapes", _flags.shapes("--shapes", opt_shapes), names)
     if workers > 1:  # by default, each would take every core
         threads = threads or max(1, len(os.sched_getaffinity(0)) // workers)
-    options = device, kernels, threads, tf32
+    options, named = (device, kernels, threads, tf32), checked_libraries(library or ())
     sources = [
-        Source(each, path, batching(rows[each], max_wait_ms), *options, arrays[each], shapes[each])
+        Source(
+            each,
+            path,
+            batching(rows[each], max_wait_ms),
+            *options,
+            arrays[each],
+            shapes[each],
+            named,
+        )
         for each, path in zip(names, paths, strict=True)
     ]
     limits = Limits(

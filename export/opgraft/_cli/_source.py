@@ -18,6 +18,7 @@ import torch
 from .. import ops  # noqa: F401  (a .pt2 file may call them)
 from .._errors import InputError, summary
 from .._files import require_distinct, require_file
+from .._registry import define_in_pytorch
 from ..runtime._arrays import BFLOAT16
 from ._checkpoint import load_checkpoint
 
@@ -146,6 +147,7 @@ def load_source(
         if checkpoint:
             raise InputError("a .pt2 file holds its own weights; drop --checkpoint")
         require_distinct(path := require_file(source), output)
+        define_in_pytorch()
         try:
             with path.open("rb") as file:
                 loaded = Source(torch.export.load(file))

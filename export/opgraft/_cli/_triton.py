@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from .._errors import require_module
+from .._libraries import checked_libraries
 from ..serve._settings import Batching, Source
 from . import _flags
 from ._console import Device, Json, Kernels, Tf32, progress, show
@@ -42,6 +43,7 @@ def triton(
     kernels: Kernels = "auto",
     threads: Threads = None,
     tf32: Tf32 = True,
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Write a file into a model repository for Triton Inference Server.
@@ -58,6 +60,7 @@ def triton(
         tf32,
         _flags.arrays(input),
         _flags.shapes("--shapes", opt_shapes),
+        checked_libraries(library or ()),
     )
     with progress():
         require_module("tritonclient.grpc", "serve")

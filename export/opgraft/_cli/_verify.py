@@ -24,6 +24,7 @@ def verify(
     tolerance: Annotated[float | None, typer.Option(help="The relative L2 error allowed.")] = None,
     device: Device = "auto",
     kernels: Kernels = "auto",
+    library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
     """Compare a file with its reference, and name the first tensor that differs."""
@@ -43,6 +44,7 @@ def verify(
             device=device,
             kernels=kernels,
             tolerance=tolerance,
+            libraries=library or (),
         )
     show(report, as_json)
     if report.mismatch:

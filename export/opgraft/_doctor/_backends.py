@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import OpgraftError, UnavailableError, require_module
+from .._errors import InputError, OpgraftError, UnavailableError, require_module
 from .._libraries import onnxruntime_library, tensorrt_library
-from .._native import library
-from ..runtime import _cuda, _tensorrt, build_engine, load
-from ..runtime._inline import drop_bodies
+from .._native import Library, Op, library
+from .._registry import libraries, part
+from ..runtime import _cuda, _rtx, _tensorrt, build_engine, load
 from ..runtime._load import onnx_device
 from ..runtime._onnx_runner import OnnxRunner, onnxruntime
-from ._checks import Arrays, Call, body_results, numpy_dtype, side_by_side
+from ._checks import Arrays, Call, body_results, numpy_dtype, side_by_side, title_of
 from ._results import TOLERANCES, Check
 
 
@@ -27,10 +27,26 @@ class Backend(ABC):
     why_not_run = ""
     """Set where engines can be built here, and not run."""
 
+    def has(self, op: Op) -> bool:
+        """Whether there is anything of this operator to try here."""
+        return bool(op.onnx_type)
+
+    def _operators(self, package: Library) -> list[Op]:
+        return list(filter(self.has, package.ops.values()))
+
     def batches(self) -> list[list[Check]]:
         """Every check, in groups that are run together."""
-        nodes = library().onnx_ops.values()
-        return [[Check(op.name, dtype)] for op in nodes for dtype in TOLERANCES]
+        ops = [op for package in libraries() for op in self._operators(package)]
+        return [[Check(title_of(op), dtype)] for op in ops for dtype in TOLERANCES]
+
+    def quick_batches(self) -> list[list[Check]]:
+        """The simplest operator of each package."""
+        simplest = [
+            min(ops, key=lambda op: (not op.onnx_type, len(op.inputs) + len(op.attrs)))
+            for package in libraries()
+            if (ops := self._operators(package))
+        ]
+        return [[Check(title_of(op), "float32")] for op in simplest]
 
     @abstractmethod
     def run(self, calls: Sequence[Call]) -> list[Arrays]:
@@ -61,13 +77,14 @@ class PyTorch(Backend):
                     "and a CUDA build of torch"
                 )
             _require_cuda_kernels()
-        self._torch.backends.cudnn.conv.fp32_precision = "ieee"
+        # The older switch, as torch.export refuses a process that has used the newer one.
+        self._torch.backends.cudnn.allow_tf32 = False
         self.version = f"torch {self._torch.__version__}"
 
-    def batches(self) -> list[list[Check]]:
+    def has(self, op: Op) -> bool:
         if self._device == "cpu":
-            return super().batches()
-        return [[Check(name, dtype)] for name in library().ops for dtype in TOLERANCES]
+            return op.has_cpu_kernel and bool(op.onnx_type)
+        return op.has_cuda_kernel and (bool(op.onnx_type) or op.has_cpu_kernel)
 
     def run(self, calls: Sequence[Call]) -> list[Arrays]:
         return [self._call(call, self._device) for call in calls]
@@ -77,10 +94,13 @@ class PyTorch(Backend):
         return body_results(call) if call.op.onnx_type else self._call(call.in_float32(), "cpu")
 
     def _call(self, call: Call, device: str) -> Arrays:
-        inputs = [self._tensor(array).to(device) for array in call.inputs]
-        result = getattr(self._torch.ops.opgraft, call.op.name)(*inputs, *call.attrs)
-        outputs = result if isinstance(result, tuple) else [result]
-        return [self._array(output.cpu()) for output in outputs]
+        from .._torch.calls import flat_outputs, nested_inputs
+
+        op, inputs = call.op, [self._tensor(array).to(device) for array in call.inputs]
+        part(op, "function")  # which registers it
+        function = getattr(getattr(self._torch.ops, op.library.package), op.name)
+        result = function(*nested_inputs(op, inputs), *call.attrs)
+        return [self._array(output.cpu()) for output in flat_outputs(op, result)]
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         """As bytes, since torch and numpy do not share a bfloat16."""
@@ -101,12 +121,14 @@ class OnnxRuntime(Backend):
         if self._gpu:
             _require_cuda_kernels()
 
+    def has(self, op: Op) -> bool:
+        return bool(op.onnx_type) and (op.has_cuda_kernel if self._gpu else op.has_cpu_kernel)
+
     def run(self, calls: Sequence[Call]) -> list[Arrays]:
         return [self._call(call) for call in calls]
 
     def _call(self, call: Call) -> Arrays:
-        model = call.model()
-        drop_bodies(model, {node.op_type for node in model.graph.node})  # so only a kernel can run
+        model = call.model(with_body=False)  # so that only a kernel can run
         with tempfile.TemporaryDirectory() as folder:
             runner = OnnxRunner(
                 model, self._gpu, "all", tf32=False, optimise=False, profile=Path(folder)
@@ -118,18 +140,26 @@ class OnnxRuntime(Backend):
     def _require_kernel(self, call: Call, profile: list[dict[str, Any]]) -> None:
         """ONNX Runtime is free to move a node to the CPU, or to float32, without a word."""
         provider = "CUDAExecutionProvider" if self._gpu else "CPUExecutionProvider"
-        wanted = f"{call.inputs[0].dtype.name.removesuffix('32')} on {provider}"
+        wanted = f"{call.inputs[call.op.data].dtype.name.removesuffix('32')} on {provider}"
         steps = [event["args"] for event in profile if event["name"].endswith("_kernel_time")]
         ran = [
-            f"{next(iter(step['input_type_shape'][0]))} on {step['provider']}"
+            f"{next(iter(step['input_type_shape'][call.op.data]))} on {step['provider']}"
             for step in steps
-            if step["op_name"] == call.op.onnx_type
+            if step["op_name"] == call.op.node_types[0]
         ]
         if ran != [wanted]:
             raise OpgraftError(
                 f"expected ONNX Runtime to run the kernel for {wanted}, "
                 f"but it ran {' and '.join(ran) or 'none'}"
             )
+
+
+def _skip_what_rtx_lacks(model: Any) -> None:
+    """An extension's body may hold what TensorRT-RTX cannot build, through no fault of ours."""
+    try:
+        _rtx.refuse_what_it_lacks(model)
+    except InputError as error:
+        raise UnavailableError(str(error)) from error
 
 
 class Engines(Backend):
@@ -144,15 +174,23 @@ class Engines(Backend):
                 raise UnavailableError(f"TensorRT builds on a GPU, and {self.why_not_run}")
             tensorrt_library()
 
+    def has(self, op: Op) -> bool:
+        return bool(op.onnx_type) and (op.has_cuda_kernel or not self._plugins)
+
     def batches(self) -> list[list[Check]]:
-        """One engine for each dtype, as much of a build's time is the same for any model."""
-        nodes = library().onnx_ops.values()
-        return [[Check(op.name, dtype) for op in nodes] for dtype in TOLERANCES]
+        """One engine for each package and dtype, as much of a build's time is the same for any."""
+        groups = filter(None, map(self._operators, libraries()))
+        return [
+            [Check(title_of(op), dtype) for op in ops] for ops in groups for dtype in TOLERANCES
+        ]
 
     def run(self, calls: Sequence[Call]) -> list[Arrays]:
         with tempfile.TemporaryDirectory() as folder:
             source, engine = Path(folder, "check.onnx"), Path(folder, "check.engine")
-            source.write_bytes(side_by_side(calls).SerializeToString())
+            model = side_by_side(calls)
+            if not self._plugins and calls[0].op.library is not library():
+                _skip_what_rtx_lacks(model)
+            source.write_bytes(model.SerializeToString())
             # With "all", the build fails unless the parser makes a plugin of every node.
             kernels = "all" if self._plugins else "none"
             build_engine(

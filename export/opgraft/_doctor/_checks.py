@@ -10,12 +10,13 @@ import onnx
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from .._errors import OpgraftError
-from .._native import DTYPE_CODES, Op, library
-from ..graph._single_node import single_node_model
-from ..runtime._compare import difference
-from ..runtime._inline import inline
-from ._examples import EXAMPLES
+from .._errors import UnavailableError
+from .._libraries import PACKAGE
+from .._native import DTYPE_CODES, Op
+from .._onnx.compare import difference
+from .._onnx.inline import inline
+from .._onnx.single_node import input_names, single_node_model
+from .._registry import library_of, part
 from ._results import TOLERANCES, Check, Result
 
 Arrays = list[NDArray[Any]]
@@ -23,6 +24,11 @@ Arrays = list[NDArray[Any]]
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(DTYPE_CODES[name])
+
+
+def title_of(op: Op) -> str:
+    """What a `Check` calls it."""
+    return f"{op.library.package}.{op.name}".removeprefix(f"{PACKAGE}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,19 +42,23 @@ class Call:
 
     @staticmethod
     def of(check: Check) -> "Call":
-        op = library().ops[check.operator]
-        if op.name not in EXAMPLES:
-            raise OpgraftError(f"the doctor has no example of {op.name}; please report this")
-        arrays, attrs = EXAMPLES[op.name](np.random.RandomState(0))
+        """It raises `UnavailableError` for an extension that cannot give an example."""
+        package, _, name = check.operator.rpartition(".")
+        op = library_of(package or PACKAGE).ops[name]
+        if (example := getattr(part(op, "example"), name, None)) is None:
+            raise UnavailableError(f"{op.folder}/example.py has no function {name}")
+        given, attrs = example(np.random.RandomState(0))
+        arrays = [*given[:-1], *given[-1]] if op.inputs[-1].is_list else given
         # The first signature has float32 parameters and int32 indices, and the last the others.
-        signatures = [each for each in op.signatures if each[0] == check.dtype]
+        signatures = [each for each in op.signatures if each[op.data] == check.dtype]
         signature = signatures[-1 if check.dtype == "bfloat16" else 0]
-        count = len(op.inputs)
         inputs = [
-            np.ascontiguousarray(array, numpy_dtype(dtype))
-            for array, dtype in zip(arrays, signature[:count], strict=True)
+            np.ascontiguousarray(array, numpy_dtype(signature[op.described_at(position)]))
+            for position, array in enumerate(arrays)
         ]
-        return Call(op, inputs, [attrs[attr.name] for attr in op.attrs], signature[count:])
+        values = op.attr_values(attrs)
+        plan = op.plan([(array.dtype.name, array.shape) for array in inputs], values)
+        return Call(op, inputs, values, plan.output_dtypes)
 
     def in_float32(self) -> "Call":
         """The same values, already rounded to the check's dtype."""
@@ -57,16 +67,16 @@ class Call:
         return Call(self.op, inputs, self.attrs, dtypes)
 
     def feeds(self) -> dict[str, NDArray[Any]]:
-        names = (f"{self.op.name}_{arg.name}" for arg in self.op.inputs)
+        names = (f"{self.op.name}_{name}" for name in input_names(self.op, len(self.inputs)))
         return dict(zip(names, self.inputs, strict=True))
 
     def output_names(self) -> list[str]:
         return [f"{self.op.name}_{arg.name}" for arg in self.op.outputs]
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, with_body: bool = True) -> onnx.ModelProto:
         """Its values are named after the operator, so that several can share a graph."""
         tensors = [(array.dtype.name, array.shape) for array in self.inputs]
-        model = single_node_model(self.op, tensors, self.attrs)
+        model = single_node_model(self.op, tensors, self.attrs, with_body=with_body)
         graph, (node,) = model.graph, model.graph.node
         node.input[:], node.output[:] = self.feeds(), self.output_names()
         values = [*graph.input, *graph.output]
@@ -76,7 +86,7 @@ class Call:
 
 
 def side_by_side(calls: Sequence[Call]) -> onnx.ModelProto:
-    """One model with a node for each call. They are of different operators, in one dtype."""
+    """One model with a node for each call: different operators of one package, in one dtype."""
     joined, *others = (call.model() for call in calls)
     for model in others:
         joined.graph.node.extend(model.graph.node)
@@ -97,9 +107,10 @@ def body_results(call: Call) -> Arrays:
 
 def judge(check: Check, call: Call, got: Arrays, want: Arrays) -> Result:
     tolerance, worst, faults = TOLERANCES[check.dtype], 0.0, []
-    for arg, dtype, array, reference in zip(
-        call.op.outputs, call.output_dtypes, got, want, strict=True
+    for index, (dtype, array, reference) in enumerate(
+        zip(call.output_dtypes, got, want, strict=True)
     ):
+        arg = call.op.outputs[min(index, len(call.op.outputs) - 1)]
         error, reason = difference(array, reference)
         if array.dtype.name != dtype:
             error, reason = math.inf, f"is {array.dtype.name} instead of {dtype}"

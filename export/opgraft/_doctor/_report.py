@@ -7,6 +7,7 @@ from typing import Any
 from .. import __version__
 from .._errors import OpgraftError
 from .._native import library
+from .._registry import extensions
 from . import _machine
 from ._results import Outcome, Result
 from ._supervisor import describe_gpus, examine
@@ -23,8 +24,27 @@ def make_report(backends: Sequence[str], full: bool, timeout: float) -> Report:
         driver = {"release": _machine.driver_release(), **describe_gpus(timeout)}
         driver["detail"] = _machine.anonymous(driver["detail"])
         report |= _machine.software() | {"gpus": driver.pop("gpus"), "driver": driver}
-    report["backends"] = {name: _row(examine(name, full, timeout), full) for name in backends}
+    outcomes = {name: examine(name, full, timeout) for name in backends}
+    report["backends"] = {name: _row(outcome, full) for name, outcome in outcomes.items()}
+    results = [result for outcome in outcomes.values() for result in outcome.results]
+    report["extensions"] = {name: _extension_row(name, results) for name in extensions()}
     return report
+
+
+def _extension_row(package: str, results: list[Result]) -> dict[str, Any]:
+    extension = extensions()[package]
+    if extension.library is None:
+        return {"status": "broken", "detail": _machine.anonymous(extension.problem)}
+    own = [result for result in results if result.operator.startswith(f"{package}.")]
+    skipped = dict.fromkeys(result.detail for result in own if result.status == "skipped")
+    if broken := [detail for detail in skipped if "fails to import" in detail]:
+        return {"status": "broken", "detail": _machine.anonymous(broken[0])}
+    parts = [f"domain {extension.library.domain}"]
+    for op in extension.library.onnx_ops.values():
+        kernels = {"CPU": op.has_cpu_kernel, "CUDA": op.has_cuda_kernel}
+        parts += [f"{op.name} has no {kind} kernel" for kind, has in kernels.items() if not has]
+    parts += [f"a check was skipped, as {detail}" for detail in skipped]
+    return {"status": "available", "detail": _machine.anonymous("; ".join(parts))}
 
 
 def _row(outcome: Outcome, full: bool) -> dict[str, Any]:
@@ -40,7 +60,8 @@ def _row(outcome: Outcome, full: bool) -> dict[str, Any]:
 
 def is_healthy(report: Report) -> bool:
     statuses = {row["status"] for row in report["backends"].values()}
-    return "available" in statuses and "broken" not in statuses
+    broken = any(row["status"] == "broken" for row in report["extensions"].values())
+    return "available" in statuses and "broken" not in statuses and not broken
 
 
 def _result_lines(results: list[Result]) -> list[str]:
@@ -69,4 +90,6 @@ def as_text(report: Report) -> str:
         lines.append(f"{name:17} {row['status']:12} {row['detail']}")
         results = [Result(**result) for result in row.get("results", [])]
         lines += [f"  {line}" for line in _result_lines(results)]
+    for name, row in report["extensions"].items():
+        lines.append(f"{f'extension {name}':17} {row['status']:12} {row['detail']}")
     return "\n".join(lines)

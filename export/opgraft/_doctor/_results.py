@@ -9,6 +9,7 @@ TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 @dataclass(frozen=True)
 class Check:
     operator: str
+    """Its name, after its package's and a dot if it is an extension's."""
     dtype: str
 
     def __str__(self) -> str:
@@ -17,7 +18,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Result:
-    """`status` is "passed", "built", "wrong", "failed", "crashed" or "timed out"."""
+    """`status` is "passed", "built", "skipped", "wrong", "failed", "crashed" or "timed out"."""
 
     operator: str
     dtype: str
@@ -28,7 +29,7 @@ class Result:
 
     @property
     def ok(self) -> bool:
-        return self.status in ("passed", "built")
+        return self.status in ("passed", "built", "skipped")
 
     def __str__(self) -> str:
         return f"{self.operator} in {self.dtype}: {self.status}: {self.detail}"

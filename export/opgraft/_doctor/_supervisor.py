@@ -7,7 +7,6 @@ from typing import Any
 from ._process import WorkerProcess
 from ._results import Check, Failure, Outcome, Result
 
-_QUICK = [[Check("tin_shift", "float32")]]
 _WAY_OUT = "reinstall that runtime and opgraft"
 
 _log = logging.getLogger("opgraft")
@@ -53,17 +52,18 @@ class _Session:
             return [failure]
         alone = [result for check in batch for result in self.run([check], step)]
         explained = any(not result.ok and result.status != "wrong" for result in alone)
-        return alone if explained else [*alone, failure]
+        skipped = any(result.status == "skipped" for result in alone)
+        return alone if explained or skipped else [*alone, failure]
 
 
 def examine(backend: str, full: bool, timeout: float) -> Outcome:
-    """Runs every check, or without `full` one. `timeout` is for each step, in seconds."""
+    """Runs every check, or without `full` one of each package. `timeout` is a step's seconds."""
     _log.info("Trying %s", backend)
     with closing(_Session(backend, timeout)) as session:
         opened = session.open()
         if isinstance(opened, Failure):
             return _not_started(opened)
-        batches = session.ask("batches") if full else _QUICK
+        batches = session.ask("batches", full)
         if isinstance(batches, Failure):
             return _not_started(batches)
         results = [
@@ -75,7 +75,9 @@ def examine(backend: str, full: bool, timeout: float) -> Outcome:
     if not faults:
         return Outcome(opened.status, opened.detail, results)
     if not full:
-        return Outcome("broken", f"{faults[0]}; {_WAY_OUT}", results)
+        extension = faults[0].operator.rpartition(".")[0]
+        way_out = f"run the tests of {extension}" if extension else _WAY_OUT
+        return Outcome("broken", f"{faults[0]}; {way_out}", results)
     detail = f"{len(faults)} of {len(results)} checks did not pass; {opened.detail}"
     return Outcome("broken", detail, results)
 

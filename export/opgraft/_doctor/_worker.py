@@ -26,10 +26,19 @@ class Worker:
             return Outcome("builds only", detail)
         return Outcome("available", backend.version)
 
-    def batches(self) -> list[list[Check]]:
-        return self._backend.batches()
+    def batches(self, full: bool) -> list[list[Check]]:
+        return self._backend.batches() if full else self._backend.quick_batches()
 
     def run(self, checks: list[Check]) -> list[Result]:
+        """An extension that lacks something, such as an example or torch, is skipped."""
+        try:
+            return self._judged(checks)
+        except UnavailableError as error:
+            if len(checks) > 1 or "." not in checks[0].operator:
+                raise
+            return [Result(checks[0].operator, checks[0].dtype, "skipped", detail=str(error))]
+
+    def _judged(self, checks: list[Check]) -> list[Result]:
         calls = [Call.of(check) for check in checks]
         outputs = self._backend.run(calls)
         if self._backend.why_not_run:

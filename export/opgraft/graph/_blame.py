@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .._errors import OpgraftError, VerificationError
+from .._libraries import for_onnxruntime
 from ._check import Checker, WrongFileError
 from ._report import Check, Finding
 from ._writer import Writer, Written
@@ -50,10 +51,15 @@ def _cause(
 
 
 def checked(
-    writer: Writer, written: Written, tolerance: float | None
+    writer: Writer, written: Written, tolerance: float | None, libraries: Sequence[Path]
 ) -> tuple[list[Check], list[str]]:
     """Gives the checks that passed, and notes on what they leave out. Raises on a mismatch."""
-    checker = Checker(writer.captured, tolerance)
+    if written.foreign_nodes and not for_onnxruntime(libraries):
+        return [], [
+            f"not checked against the model, as ONNX Runtime lacks {written.foreign_nodes}; name "
+            "their library with libraries= (--library)"
+        ]
+    checker = Checker(writer.captured, tolerance, libraries)
     try:
         return checker.check(written.path)
     except WrongFileError as error:

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental import _config as symbolic_config
+from torch.fx import GraphModule
+from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 from torch.utils import _pytree as pytree
 
 from .._errors import InputError
-from ..compat.mmcv._capture import capturable as mmcv_capturable
+from .._torch.exporting import quiet_torch, recurrent_layers_as_loops, sizes_of_one_stay_dynamic
 from ._branches import Branch, branches_in
-from ._diagnosis import quiet_torch, refuse_capture
+from ._diagnosis import refuse_capture
 from ._named_sizes import tied_by_name
+from ._patches import other_libraries_patched
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,19 @@ class Captured:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     branches: tuple[Branch, ...] = ()
+
+    @property
+    def runs_as_exported(self) -> bool:
+        """Whether the model may compute something else in an export, and can be run that way.
+
+        `torch.onnx.ops.symbolic` stands for a node, and gives only zeros.
+        """
+        modules = self.program.graph_module.modules()
+        nodes = (
+            node for each in modules if isinstance(each, GraphModule) for node in each.graph.nodes
+        )
+        symbolic = any(getattr(node.target, "namespace", "") == "onnx_symbolic" for node in nodes)
+        return not symbolic and not isinstance(self.reference, GraphModule)
 
     def leaves(self) -> list[Any]:
         """The example's values, one for each of the program's user inputs."""
@@ -64,9 +79,18 @@ def in_eval_mode(model: object) -> Iterator[None]:
             module.training = training
 
 
-def sizes_of_one_stay_dynamic() -> Any:
-    """By default torch fixes any dimension that is 1 in the example, as a batch often is."""
-    return symbolic_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+def in_onnx_export(function: Callable[..., Any]) -> Callable[..., Any]:
+    """While it runs, `torch.onnx.is_in_onnx_export()` is true."""
+    flagged: Callable[..., Any] = set_onnx_exporting_flag(function)
+    return flagged
+
+
+def _by_dynamo(export: Callable[..., ExportedProgram]) -> ExportedProgram | None:
+    """torch.onnx's second try. It reads the bytecode, and so follows NumPy, among other things."""
+    try:
+        return export(strict=True)
+    except Exception:  # the first failure says more
+        return None
 
 
 def capture(
@@ -89,16 +113,21 @@ def capture(
     if isinstance(model, ExportedProgram):
         return Captured(model, model.module(), args, kwargs)
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    export = functools.partial(torch.export.export, model, args, kwargs, dynamic_shapes=dims)
+    export = in_onnx_export(
+        functools.partial(torch.export.export, model, args, kwargs, dynamic_shapes=dims)
+    )
     with (
         torch.no_grad(),
         sizes_of_one_stay_dynamic(),
-        mmcv_capturable(),
+        other_libraries_patched(),
         tied_by_name(model, dynamic_shapes),
         quiet_torch(),
+        recurrent_layers_as_loops(bool(dynamic_shapes)),
     ):
         try:
             program = export()
         except Exception as error:  # the user's forward ran, and may raise anything
-            refuse_capture(model, error, export)
+            if (traced := _by_dynamo(export)) is None:
+                refuse_capture(model, error, export)
+            program = traced
     return Captured(program, model, args, kwargs, branches_in(program, dynamic_shapes))

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InputError, OpgraftError, UnavailableError, VerificationError, summary
-from .._libraries import onnxruntime_library
+from .._errors import InputError, OpgraftError, VerificationError, summary
+from .._onnx.compare import TOLERANCES, difference
+from .._onnx.model import interface
 from ..runtime._checking.examining import Case, Failure, File, Outcome, examine_file
-from ..runtime._compare import TOLERANCES
-from ..runtime._model import interface, our_nodes
+from ..runtime._placement import WHERE_POSSIBLE, bodies, place
 from . import _second_shape
 from ._branches import Branch
 from ._capture import Captured
@@ -50,13 +50,16 @@ def _wrong(failure: Failure, kernels: str, case: Case, branch: Branch | None) ->
 class Checker:
     """Runs the model once, for any number of files."""
 
-    def __init__(self, captured: Captured, tolerance: float | None) -> None:
+    def __init__(
+        self, captured: Captured, tolerance: float | None, libraries: Sequence[Path]
+    ) -> None:
         _log.info("Running the PyTorch model")
         self._reference, self._tolerance = Reference(captured), tolerance
+        self._libraries = libraries
         self._notes: list[str] = []
         self._examples: list[tuple[list[Any], list[NDArray[Any]]]] = []
         try:
-            self._examples.append((captured.leaves(), self._reference.results(captured.leaves())))
+            self._examples.append((captured.leaves(), self._first_results(captured)))
         except Exception as error:  # the user's forward may raise anything
             raise InputError(f"the model fails on its example inputs: {summary(error)}") from error
         dynamic = _second_shape.is_dynamic(captured)
@@ -64,6 +67,24 @@ class Checker:
             self._notes.append(f"checked at one shape only: {cause}")
         self._branches: dict[int, Branch] = {}  # by the example that takes the other side
         self._add_other_sides(captured)
+
+    def _first_results(self, captured: Captured) -> list[NDArray[Any]]:
+        """The model's usual ones, unless it means a file to give others."""
+        usual = self._reference.results(captured.leaves())
+        if not captured.runs_as_exported:
+            return usual
+        exporting = Reference(captured, exporting=True)
+        meant = exporting.results(captured.leaves())
+        limit = TOLERANCES["float32"] if self._tolerance is None else self._tolerance
+        pairs = zip(meant, usual, strict=False)
+        if len(meant) == len(usual) and all(difference(*pair)[0] <= limit for pair in pairs):
+            return usual
+        self._reference = exporting
+        self._notes.append(
+            "the model gives other results while torch.onnx.is_in_onnx_export() is true, and the "
+            "file was checked against those"
+        )
+        return meant
 
     def _add_first_of(self, candidates: Iterable[list[Any]]) -> str:
         """The first inputs that the model takes become an example. Says why, if there are none."""
@@ -94,7 +115,7 @@ class Checker:
     def check(self, path: Path) -> tuple[list[Check], list[str]]:
         """Gives the checks that passed, and notes on what they leave out."""
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            return self._check(File(path, Path(scratch)))
+            return self._check(File(path, Path(scratch), self._libraries))
 
     def _check(self, file: File) -> tuple[list[Check], list[str]]:
         model, notes = file.skeleton.model, list(self._notes)
@@ -108,12 +129,10 @@ class Checker:
                 "checked on a float32 copy that rounds to bfloat16: ONNX Runtime's CPU provider "
                 "lacks bfloat16 operators"
             )
-        modes = ["none"]
-        try:
-            if our_nodes(model) and onnxruntime_library():
-                modes.append("all")
-        except UnavailableError as error:
-            notes.append(f"not checked with our kernels: {error}")
+        placed = place(file.skeleton.copy_model(), WHERE_POSSIBLE, "cpu")
+        modes = ["none", "all"] if len(bodies(placed)) < len(placed) else ["none"]
+        reasons = dict.fromkeys(each.reason for each in placed if each.runs_as == "body")
+        notes += [f"not checked with our kernels: {reason}" for reason in reasons]
 
         checks = []
         for kernels in modes:
@@ -132,7 +151,8 @@ class Checker:
     ) -> list[Outcome]:
         """Raises unless every case passes."""
         try:
-            outcomes = examine_file(file, cases, self._reference, tolerance, kernels)
+            mode = WHERE_POSSIBLE if kernels == "all" else kernels
+            outcomes = examine_file(file, cases, self._reference, tolerance, mode)
         except OpgraftError as error:
             named = (b for i, b in self._branches.items() if f"at {cases[i]}," in str(error))
             message = f"the file does not run {_HOW[kernels]}: {error}"

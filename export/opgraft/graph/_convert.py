@@ -1,7 +1,9 @@
 """Turns the mmcv and mmdeploy nodes in an existing ONNX file into ours. It needs no torch."""
 
+import functools
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +15,21 @@ from onnx import helper
 from .._errors import InputError, summary
 from .._files import PathLike, external_files, publish, require_distinct, require_file, staging
 from .._native import DOMAIN, DOMAIN_VERSION, library
-from ..runtime._model import graphs, our_functions, our_nodes, read_model, tensors
-from . import _bodies
-from ._foreign import CONVERTERS, DOMAINS
+from .._onnx import bodies
+from .._onnx.model import (
+    count_by_type,
+    foreign_nodes,
+    graphs,
+    our_functions,
+    our_nodes,
+    read_model,
+    tensors,
+)
+from .._registry import built_in_parts
 from ._replacement import Replacement
 
-_RUNTIME_DOMAINS = ("ai.onnx.ml", "com.microsoft", DOMAIN)  # a stock runtime has these, or a body
 _OLD_DOMAIN = "mmcv"
+_OLD_DOMAINS = (_OLD_DOMAIN, "mmdeploy", "")  # mmcv before 1.3.12 wrote no domain
 _LEAST_OPSET = 9
 _CHUNK_BYTES = 1 << 24
 
@@ -38,36 +48,37 @@ class ConvertReport:
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
+@functools.cache
+def _converters() -> dict[str, Callable[[Replacement], list[str]]]:
+    return {
+        name: each for part in built_in_parts("foreign") for name, each in part.CONVERTERS.items()
+    }
+
+
 def _is_convertible(node: onnx.NodeProto) -> bool:
-    return node.domain in DOMAINS and node.op_type in CONVERTERS
+    return node.domain in _OLD_DOMAINS and node.op_type in _converters()
 
 
 def _refuse_unknown_nodes(model: onnx.ModelProto, source: Path) -> None:
-    local = {(function.domain, function.name) for function in model.functions}
-    nodes = [
-        node for graph in graphs(model.graph) for node in graph.node if not _is_convertible(node)
-    ]
-    unknown = Counter(
-        f"{node.domain}::{node.op_type}".removeprefix("::")
-        for node in [*nodes, *(node for function in model.functions for node in function.node)]
-        if node.domain not in _RUNTIME_DOMAINS
-        and (node.domain, node.op_type) not in local
-        and not (node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type))
-    )
-    if unknown:
-        listed = ", ".join(f"{count} {name}" for name, count in sorted(unknown.items()))
+    """One inside a function is not converted either."""
+    in_functions = [node for function in model.functions for node in function.node]
+    if unknown := [n for n in foreign_nodes(model) if not _is_convertible(n) or n in in_functions]:
         raise InputError(
-            f"{source} has nodes that opgraft cannot convert: {listed}; nothing was written"
+            f"{source} has nodes that opgraft cannot convert: {count_by_type(unknown)}; nothing "
+            "was written"
         )
 
 
-def _replace_nodes(model: onnx.ModelProto, opset: int) -> None:
+def _replace_nodes(model: onnx.ModelProto, opset: int) -> list[str]:
+    """Gives the converters' notes."""
+    notes = []
     for graph in reversed(list(graphs(model.graph))):
         nodes = []
         for node in graph.node:
             if _is_convertible(node):
                 new = Replacement(node)
-                nodes += new.nodes(CONVERTERS[node.op_type](new))
+                nodes += new.nodes(_converters()[node.op_type](new))
+                notes.append(new.note)
             else:
                 nodes.append(node)
         del graph.node[:]
@@ -76,7 +87,8 @@ def _replace_nodes(model: onnx.ModelProto, opset: int) -> None:
     del model.opset_import[:]
     model.opset_import.extend([*kept, helper.make_opsetid(DOMAIN, DOMAIN_VERSION)])
     for op_type in sorted({node.op_type for node in our_nodes(model)} - set(our_functions(model))):
-        model.functions.append(_bodies.function(library().onnx_ops[op_type], opset))
+        model.functions.append(bodies.body(library().onnx_ops[op_type], opset))
+    return list(dict.fromkeys(filter(None, notes)))
 
 
 def _raise_opset(model: onnx.ModelProto, source: Path) -> tuple[onnx.ModelProto, int]:
@@ -86,7 +98,7 @@ def _raise_opset(model: onnx.ModelProto, source: Path) -> tuple[onnx.ModelProto,
         raise InputError(f"{source} is in opset {opset}; converting needs {_LEAST_OPSET} or later")
     if all(each.domain != _OLD_DOMAIN for each in model.opset_import):
         model.opset_import.append(helper.make_opsetid(_OLD_DOMAIN, 1))
-    if opset < (least := _bodies.least_opset("float32")):
+    if opset < (least := bodies.least_opset("float32")):
         try:
             if model.functions:  # the version converter would drop them
                 model = onnx.inliner.inline_local_functions(model)
@@ -104,7 +116,7 @@ def _raise_opset(model: onnx.ModelProto, source: Path) -> tuple[onnx.ModelProto,
         inputs = [value for value in model.graph.input if value.name not in weights]
         del model.graph.input[:]
         model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, _bodies.LEAST_IR_VERSION)
+    model.ir_version = max(model.ir_version, bodies.LEAST_IR_VERSION)
     return model, opset
 
 
@@ -138,13 +150,13 @@ def convert_onnx(source: PathLike, path: PathLike) -> ConvertReport:
     converted = Counter(node.op_type for node in found)
     for node in found:  # the version converter passes over other domains
         node.domain = _OLD_DOMAIN
+    notes = []
     if found:
         model, opset = _raise_opset(model, old)
-        _replace_nodes(model, opset)
+        notes = _replace_nodes(model, opset)
     with staging(target) as folder:
         _copy_weights(model, old, folder, target)
         (folder / target.name).write_bytes(model.SerializeToString())
         publish(folder / target.name, target)
-    notes = ["SyncBatchNorm now uses its running statistics"] * ("MMCVSyncBatchNorm" in converted)
     opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     return ConvertReport(target, opset, dict(converted), notes)

@@ -1,11 +1,8 @@
 """Turns torch's failure to capture or convert a model into one short message."""
 
-import io
-import logging
 import re
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -40,21 +37,6 @@ _KNOWN = [
         "Next, narrow that dimension with torch.export.Dim, or make it static",
     ),
 ]
-
-
-@contextmanager
-def quiet_torch() -> Iterator[None]:
-    """torch logs, and prints whole graphs, beside an error that the caller already gets."""
-    if debugging():
-        yield
-        return
-    before = logging.root.manager.disable
-    logging.disable()
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 def _quote(text: str) -> str:

@@ -3,12 +3,13 @@
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._errors import InputError, require_choice, require_module
-from .._files import PathLike, publish, staging
+from .._files import PathLike, publish, require_distinct, staging
+from .._libraries import Libraries, checked_libraries
 from ..runtime._onnx_runner import onnxruntime
 from ._report import Check, ExportReport
 
@@ -40,6 +41,8 @@ def to_onnx(
     rewrite: bool = True,
     verify: bool = True,
     tolerance: float | None = None,
+    custom_translation_table: Mapping[Any, Any] | None = None,
+    libraries: Libraries = (),
 ) -> ExportReport:
     """Writes one ONNX file that runs anywhere, and runs our kernels where they are loaded.
 
@@ -53,11 +56,14 @@ def to_onnx(
     With `verify`, the file is first run against the model, with and without our library, and at a
     second shape if shapes are dynamic. `tolerance` is the relative L2 error allowed in each output.
     `path` is replaced only when everything has passed.
+
+    `custom_translation_table` is as for `torch.onnx.export`. `libraries` are the paths of ONNX
+    Runtime libraries that the check loads, for nodes that are not ours.
     """
-    for package in ("torch", "onnxscript", "onnx_ir"):
-        require_module(package, "export")
+    require_module("torch", "export")
     from ._blame import checked
     from ._capture import capture, in_eval_mode
+    from ._lower import Options
     from ._writer import Writer
 
     _check_names(input_names, output_names)
@@ -66,17 +72,21 @@ def to_onnx(
         raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
     if verify:
         onnxruntime()
-    target = Path(path)
+    target, named = Path(path), checked_libraries(libraries)
+    for library in named:
+        require_distinct(library, target)
     with staging(target) as folder, in_eval_mode(model), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
         _log.info("Capturing the model")
         captured = capture(model, args, kwargs, dynamic_shapes)
-        writer = Writer(captured, opset, precision, input_names, output_names, dynamic_shapes)
+        table = custom_translation_table or {}
+        options = Options(opset, precision, input_names, output_names, dynamic_shapes, table)
+        writer = Writer(captured, options)
         written = writer.write(folder / target.name, None if rewrite else ())
         checks: list[Check] = []
         notes = ["not checked against the model"]
         if verify:
-            checks, notes = checked(writer, written, tolerance)
+            checks, notes = checked(writer, written, tolerance, named)
         if weights := written.weights:
             publish(weights, weights := target.with_name(weights.name))
         publish(written.path, target)

@@ -3,46 +3,75 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils import _pytree as pytree
 
-from .. import ops  # noqa: F401  (registers torch.ops.opgraft)
+from .. import ops  # noqa: F401  (registers our operators)
 from .._errors import InputError
-from .._native import DOMAIN, DOMAIN_VERSION, Op, library
-from ..ops._binding import dtype_name, symbolic_plan
-from ..runtime._model import SCOPES, module_of
-from . import _bodies, _precision
-from ._capture import sizes_of_one_stay_dynamic
-from ._diagnosis import quiet_torch, refuse_conversion
+from .._native import DOMAIN_VERSION, Op
+from .._onnx import bodies
+from .._onnx.model import SCOPES, module_of
+from .._registry import find
+from .._torch.binding import DEFINED
+from .._torch.calls import as_result, dtype_name, flat_inputs, node_inputs, symbolic_plan
+from .._torch.exporting import quiet_torch, sizes_of_one_stay_dynamic
+from . import _precision
+from ._diagnosis import refuse_conversion
+
+_SOME_SIZE = 7  # for tracing a body, in place of a size that depends on data
 
 
-def _calls(program: ExportedProgram) -> list[tuple[Op, torch.fx.Node]]:
+@dataclass(frozen=True)
+class Options:
+    """Those of `to_onnx`."""
+
+    opset: int | None
+    precision: str | None
+    input_names: Sequence[str] | None
+    output_names: Sequence[str] | None
+    dynamic_shapes: Any
+    custom_translation_table: Mapping[Any, Any]
+
+
+def _graph_modules(program: ExportedProgram) -> list[torch.fx.GraphModule]:
     return [
-        (library().ops[node.target.overloadpacket.__name__], node)
-        for module in program.graph_module.modules()
-        if isinstance(module, torch.fx.GraphModule)
-        for node in module.graph.nodes
-        if getattr(node.target, "namespace", None) == "opgraft"
+        each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)
     ]
 
 
-def _check_exportable(op: Op, node: torch.fx.Node) -> None:
-    dtype = dtype_name(node.all_input_nodes[0].meta["val"].dtype)
+def _example_size(size: Any) -> int:
+    hint = size if type(size) is int else size.node.hint
+    return _SOME_SIZE if hint is None else int(hint)
+
+
+def _use(op: Op, call: torch.fx.Node) -> bodies.Use:
+    """Refuses a call that no node can make."""
+    args = torch.fx.map_arg(call.args, lambda node: node.meta["val"])
+    data = flat_inputs(op, args)[op.data]
     if op.onnx_type is None:
         raise InputError(f"the graph calls {op.name}, which only PyTorch runs; export in eval mode")
-    if dtype not in {signature[0] for signature in op.signatures}:
+    if (dtype := dtype_name(data.dtype)) not in {each[op.data] for each in op.signatures}:
         raise InputError(f"{op.name} cannot be exported in {dtype}; convert the model to float32")
+    with data.fake_mode, sizes_of_one_stay_dynamic():
+        shapes = [each.shape for each in node_inputs(op, args)]
+    return bodies.Use(
+        [list(map(_example_size, shape)) for shape in shapes],
+        [[i for i, size in enumerate(shape) if not has_static_value(size)] for shape in shapes],
+        args[len(op.inputs) :],
+    )
 
 
 def _choose_opset(program: ExportedProgram, asked: int | None, precision: str | None) -> int:
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in program.graph.nodes}
     dtype = "bfloat16" if torch.bfloat16 in dtypes or precision == "bf16" else "float32"
-    least = _bodies.least_opset(dtype)
+    least = bodies.least_opset(dtype)
     if asked is not None and asked < least:
         raise InputError(f"a model in {dtype} needs opset {least} or later, got {asked}")
     return asked or least
@@ -58,40 +87,37 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         refuse_conversion("torch.export cannot decompose", error)
 
 
-def _as_node(op: Op, *args: Any) -> Any:
-    """Stands in for an operator when the exporter traces the program again. It computes nothing."""
-    plan, resolve = symbolic_plan(op, args)
-    data, inputs = args[0], []
-    for index, (arg, tensor) in enumerate(zip(op.inputs, args, strict=False)):
-        if tensor is None:
-            given = [None if t is None else dtype_name(t.dtype) for t in args[: len(op.inputs)]]
-            signature = next(
-                types
-                for types in op.signatures
-                if all(
-                    have in (want, None, "bool") for have, want in zip(given, types, strict=False)
-                )
-            )
-            shape, dtype = resolve(plan.input_shapes[index]), getattr(torch, signature[index])
-            tensor = data.new_full(shape, arg.when_absent, dtype=dtype)
-        inputs.append(tensor.int() if tensor.dtype == torch.bool else tensor)
-    outputs = torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{op.onnx_type}",
-        inputs,
-        _bodies.node_attributes(op, args[len(op.inputs) :]),
-        dtypes=[getattr(torch, dtype) for dtype in plan.output_dtypes],
-        shapes=[resolve(shape) for shape in plan.output_shapes],
-        version=DOMAIN_VERSION,
-    )
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
 @functools.cache
-def _stand_in(name: str) -> Callable[..., Any]:
+def _stand_in(op: Op, node_type: str) -> Callable[..., Any]:
+    """For an operator, when the exporter traces the program again. It computes nothing."""
+
     def opgraft_node(*args: Any) -> Any:
-        return _as_node(library().ops[name], *args)
+        plan, resolve = symbolic_plan(op, args)
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{op.library.domain}::{node_type}",
+            node_inputs(op, args),
+            bodies.node_attributes(op, args[len(op.inputs) :]),
+            dtypes=[getattr(torch, dtype) for dtype in plan.output_dtypes],
+            shapes=[resolve(shape) for shape in plan.output_shapes],
+            version=DOMAIN_VERSION,
+        )
+        return as_result(op, outputs)
 
     return opgraft_node
+
+
+def _stand_in_for_ours(
+    program: ExportedProgram, opset: int, translated: Collection[Any]
+) -> bodies.Bodies:
+    """This saves tracing the whole program once more, as a decomposition table would."""
+    found = bodies.Bodies(opset)
+    for module in _graph_modules(program):
+        for call in module.graph.nodes:
+            op = DEFINED.get(call.target)
+            if op and not {call.target, call.target.overloadpacket} & set(translated):
+                call.target = _stand_in(op, found.node_type(op, _use(op, call)))
+        module.recompile()
+    return found
 
 
 def _default_output_names(program: ExportedProgram, input_names: Sequence[str] | None) -> list[str]:
@@ -116,30 +142,18 @@ def _tidy_nodes(model: ir.Model) -> None:
     uses: Counter[str] = Counter()
     for node in model.graph.all_nodes():
         node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
-        if node.domain == DOMAIN:
+        if op := find(node.domain, node.op_type):
             module = module_of(node.metadata_props.get(SCOPES))
-            name = f"{module}/{library().onnx_ops[node.op_type].name}".lstrip("/")
+            name = f"{module}/{op.name}".lstrip("/")
             node.name = f"{name}_{uses[name]}" if uses[name] else name
             uses[name] += 1
 
 
-def lower(
-    program: ExportedProgram,
-    opset: int | None,
-    precision: str | None,
-    input_names: Sequence[str] | None,
-    output_names: Sequence[str] | None,
-    dynamic_shapes: Any,
-) -> ir.Model:
+def lower(program: ExportedProgram, options: Options) -> ir.Model:
     """Consumes a program from `functional`."""
-    opset = _choose_opset(program, opset, precision)
-    # Swapping targets saves tracing the whole program once more, as a decomposition table would.
-    for op, call in _calls(program):
-        _check_exportable(op, call)
-        call.target = _stand_in(op.name)
-    for module in program.graph_module.modules():
-        if isinstance(module, torch.fx.GraphModule):
-            module.recompile()
+    input_names, output_names = options.input_names, options.output_names
+    opset = _choose_opset(program, options.opset, options.precision)
+    ours = _stand_in_for_ours(program, opset, options.custom_translation_table)
     try:
         with quiet_torch():
             exported = torch.onnx.export(
@@ -147,7 +161,8 @@ def lower(
                 input_names=input_names,
                 output_names=output_names or _default_output_names(program, input_names),
                 opset_version=opset,
-                dynamic_shapes=dynamic_shapes,
+                dynamic_shapes=options.dynamic_shapes,
+                custom_translation_table=dict(options.custom_translation_table),
                 dynamo=True,
                 verbose=False,
             )
@@ -164,17 +179,16 @@ def lower(
     if model.opset_imports[""] != opset:
         raise InputError(f"torch.onnx cannot write this model in opset {opset}")
 
-    if precision:
-        _precision.convert(model, precision)
+    if options.precision:
+        _precision.convert(model, options.precision)
     _precision.widen_what_cuda_lacks(model)
 
     # Bodies are attached last, since the exporter's optimiser would inline them.
-    used = {node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}
-    for op_type in sorted(used):
-        function = ir.serde.deserialize_function(
-            _bodies.function(library().onnx_ops[op_type], opset)
-        )
-        model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, _bodies.LEAST_IR_VERSION)
+    used = {node.op_identifier() for node in model.graph.all_nodes()}
+    for function in map(ir.serde.deserialize_function, ours.functions()):
+        if function.identifier() in used:
+            model.functions[function.identifier()] = function
+    model.metadata_props.update(ours.metadata())
+    model.ir_version = max(model.ir_version, bodies.LEAST_IR_VERSION)
     _tidy_nodes(model)
     return model

@@ -17,29 +17,25 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from .._errors import InputError
-from .._native import DOMAIN, library
+from .._registry import find
 
 FLOAT = ir.DataType.FLOAT
 BFLOAT16 = ir.DataType.BFLOAT16
 PRECISIONS = {"fp16": ir.DataType.FLOAT16, "bf16": BFLOAT16}
 
 _NARROW = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"}
-_NARROW |= {"OpgraftMaskedConv2d", "OpgraftDeformConv2d"}
 _WIDE = {
     *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum"),
     *("ReduceLogSum", "ReduceLogSumExp", "GlobalAveragePool", "GlobalLpPool", "LpNormalization"),
     *("BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"),
     *("RMSNormalization", "Softmax", "LogSoftmax", "Pow", "Exp", "Log", "Sqrt", "Reciprocal"),
     *("GridSample", "AffineGrid", "RoiAlign", "DeformConv", "NonMaxSuppression", "Range"),
-    *("OpgraftNms", "OpgraftNmsRotated", "OpgraftBoxIouRotated"),
 }
 # The inputs that hold positions.
 _COORDINATES = {
     **{"GridSample": [1], "AffineGrid": [0], "RoiAlign": [1], "DeformConv": [2], "Resize": [1, 2]},
     **{"NonMaxSuppression": [0], "Floor": [0], "Ceil": [0], "Round": [0], "Mod": [0, 1]},
     **{"Sin": [0], "Cos": [0]},
-    **{"OpgraftTemporalInterlace": [1], "OpgraftDeformConv2d": [1], "OpgraftMSDeformAttn": [3]},
-    **{"OpgraftNms": [0, 1], "OpgraftNmsRotated": [0, 1], "OpgraftBoxIouRotated": [0, 1]},
 }
 # Features pass through these on their way to a position, and need no more bits for that.
 _SUMMARIES = {"ReduceMean", "GlobalAveragePool"}
@@ -62,16 +58,29 @@ _BFLOAT16_ON_CUDA = {
 _TYPE_ATTRIBUTES = ("dtype", "output_dtype", "output_datatype")
 
 
+def _precision_of(node: ir.Node) -> str:
+    """As a descriptor states it."""
+    if op := find(node.domain, node.op_type):
+        return op.precision
+    return (
+        "narrow" if node.op_type in _NARROW else "wide" if node.op_type in _WIDE else "like inputs"
+    )
+
+
+def _coordinates_of(node: ir.Node) -> list[int]:
+    if op := find(node.domain, node.op_type):
+        return [i for i in range(len(node.inputs)) if op.input(i).coordinates]
+    to_integer = node.op_type == "Cast" and not (node.outputs[0].dtype or FLOAT).is_floating_point()
+    return _COORDINATES.get(node.op_type, [0] if to_integer else [])
+
+
 def _type_groups(node: ir.Node, opset: int, narrow: ir.DataType) -> tuple[list[int], list[int]]:
     """The float32 inputs and outputs that would turn narrow together."""
-    if node.domain == DOMAIN:
-        op = library().onnx_ops[node.op_type]
-        signature = next(each for each in op.signatures if each[0] == narrow.numpy().name)
-        allowed = [name == signature[0] for name in signature]
-        inputs, outputs = allowed[: len(op.inputs)], allowed[len(op.inputs) :]
-    elif node.domain == "" and not any(
-        a.type == ir.AttributeType.GRAPH for a in node.attributes.values()
-    ):
+    has_graphs = any(a.type == ir.AttributeType.GRAPH for a in node.attributes.values())
+    if op := find(node.domain, node.op_type):
+        inputs = [op.input(i).role == "data" for i in range(len(node.inputs))]
+        outputs = [arg.role == "data" for arg in op.outputs]
+    elif node.domain == "" and onnx.defs.has(node.op_type) and not has_graphs:
         schema = onnx.defs.get_schema(node.op_type, opset)
         name = f"tensor({narrow.name.lower()})"
         variables = {formal.type_str for formal in schema.inputs if name in formal.types}
@@ -94,14 +103,15 @@ def _type_groups(node: ir.Node, opset: int, narrow: ir.DataType) -> tuple[list[i
 def _leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        to_integer = (
-            node.op_type == "Cast" and not (node.outputs[0].dtype or FLOAT).is_floating_point()
-        )
-        positions = _COORDINATES.get(node.op_type, [0] if to_integer else [])
+        positions = _coordinates_of(node)
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == FLOAT and (node in found or index in positions):
                 producer = value.producer()
-                if producer is not None and producer.op_type not in _NARROW | _SUMMARIES:
+                if (
+                    producer
+                    and producer.op_type not in _SUMMARIES
+                    and _precision_of(producer) != "narrow"
+                ):
                     found.add(producer)
     return found
 
@@ -123,7 +133,7 @@ def _exact_arithmetic(graph: ir.Graph) -> set[ir.Node]:
     """
     before_a_layer: set[ir.Node] = set()
     for node in reversed(graph):
-        if node.op_type in _NARROW or (node in before_a_layer and node.op_type != "Shape"):
+        if _precision_of(node) == "narrow" or (node in before_a_layer and node.op_type != "Shape"):
             before_a_layer.update(node.predecessors())
     return {
         node
@@ -203,7 +213,7 @@ def convert(model: ir.Model, precision: str) -> None:
         computed = [v for v, c in zip(values.values(), constants, strict=True) if c is None]
         squares = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
         stays = (
-            node.op_type in _WIDE
+            _precision_of(node) == "wide"
             or squares
             or (node in exact and node.op_type not in _READ_ANY_TYPE)
         )
@@ -212,7 +222,7 @@ def convert(model: ir.Model, precision: str) -> None:
             and converter.born_narrow.issuperset(computed)
             and all(converter.survives(constant) for constant in constants if constant is not None)
         )
-        if values and (node.op_type in _NARROW or (follows and not stays)):
+        if values and (_precision_of(node) == "narrow" or (follows and not stays)):
             for index, value in values.items():
                 node.replace_input_with(index, converter.twin(value, node))
             for index in outputs:
@@ -245,5 +255,6 @@ def widen_what_cuda_lacks(model: ir.Model) -> None:
     """Lets a model with bfloat16 nodes load on ONNX Runtime's CUDA provider."""
     for graph in list(model.graphs()):
         for node in list(graph):
-            if node.domain == "" and node.op_type not in _BFLOAT16_ON_CUDA:
+            standard = node.domain == "" and onnx.defs.has(node.op_type)
+            if standard and node.op_type not in _BFLOAT16_ON_CUDA:
                 _widen(node, graph)

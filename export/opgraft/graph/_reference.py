@@ -12,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from .._errors import OpgraftError, summary
+from .._onnx.tensors import TensorInfo
 from ..runtime._checking.examining import Case
 from ..runtime._checking.fingerprints import Fingerprint, fingerprint
 from ..runtime._checking.sessions import Arrays, Choice
-from ..runtime._runner import TensorInfo
-from ._capture import Captured
+from ._capture import Captured, in_onnx_export
 
 # Any call that makes integers or booleans of reals is a decision, and so are these.
 _STEPS = {"floor", "ceil", "round", "trunc", "fix", "sign", "sgn"}
@@ -107,13 +107,15 @@ class _Tensors(TorchFunctionMode):
 class Reference:
     """The model, called with the inputs of the file that was exported from it."""
 
-    def __init__(self, captured: Captured) -> None:
+    def __init__(self, captured: Captured, exporting: bool = False) -> None:
+        """With `exporting`, the model is told that it is being exported to ONNX."""
         self._captured = captured
+        self._call = in_onnx_export(captured.call) if exporting else captured.call
         self._examples: dict[int, tuple[Case, list[Any]]] = {}
 
     def results(self, leaves: list[Any]) -> list[NDArray[Any]]:
         with _as_reference(self._captured.reference):
-            outputs = pytree.tree_leaves(self._captured.call(self._captured.reference, leaves))
+            outputs = pytree.tree_leaves(self._call(self._captured.reference, leaves))
             return [as_array(output) for output in outputs if output is not None]
 
     def case(
@@ -136,7 +138,7 @@ class Reference:
         model, leaves = self._captured.reference, self._examples[id(feeds)][1]
         try:
             with _as_reference(model), mode:
-                self._captured.call(model, leaves)
+                self._call(model, leaves)
         except Exception as error:  # the user's forward may raise anything
             raise OpgraftError(f"the model cannot be watched: {summary(error)}") from error
 

@@ -1,38 +1,43 @@
-"""The nodes that stand for one foreign node."""
+"""The nodes that stand for one foreign node.
+
+An operator's `foreign` module has `CONVERTERS`, by the foreign node's type. Each is given a
+`Replacement`, adds nodes to it, and gives the values of the old node's outputs.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import onnx.parser
 from onnx import helper
 
 from .._errors import InputError
 from .._native import DOMAIN, library
-from . import _bodies
-from ._bodies._text import Text, Value
+from .._onnx import bodies
+from .._onnx.inline import expand
+from .._onnx.scripts import standalone
 
 
 class Replacement:
-    """Standard nodes are added through `op`, in opset 18 or later, and one of ours by `ours`."""
+    """A value is its name in the graph."""
 
     def __init__(self, old: onnx.NodeProto) -> None:
-        self.op = Text()
         self.attrs = {attr.name: helper.get_attribute_value(attr) for attr in old.attribute}
+        self.note = ""  # what the user should know of the change
         self._old, self._name = old, old.name or old.output[0]
-        self._settings: dict[str, Any] = {}
+        self._nodes: list[onnx.NodeProto] = []
 
     def refuse(self, reason: str) -> InputError:
         return InputError(f"cannot convert {self._name} ({self._old.op_type}): {reason}")
 
-    def optional(self, index: int) -> Value | None:
-        return Value(self.op, f"old_{index}") if any(self._old.input[index : index + 1]) else None
+    def optional(self, index: int) -> str:
+        """Empty if the old node lacks that input."""
+        return "".join(self._old.input[index : index + 1])
 
-    def required(self, *what: str) -> list[Value]:
+    def required(self, *what: str) -> list[str]:
         for index, name in enumerate(what):
-            if self.optional(index) is None:
+            if not self.optional(index):
                 raise self.refuse(f"it lacks {name}")
-        return [Value(self.op, f"old_{index}") for index in range(len(what))]
+        return self._old.input[: len(what)]
 
     def numbers(self, name: str, default: float, count: int) -> list[Any]:
         """An attribute as a list. Exporters wrote one number or several."""
@@ -47,25 +52,37 @@ class Replacement:
     def number(self, name: str, default: float) -> Any:
         return self.numbers(name, default, 1)[0]
 
-    def ours(self, name: str, inputs: Sequence[Value], *attrs: Any) -> list[Value]:
-        op = library().ops[name]
-        self._settings = _bodies.node_attributes(op, attrs)
-        return self.op.node(op.onnx_type or "", inputs, {}, len(op.outputs))
+    def _node(
+        self, op_type: str, inputs: Sequence[str], outputs: int, **attrs: Any
+    ) -> onnx.NodeProto:
+        name = f"{self._old.output[0]}/converted/{len(self._nodes)}"
+        results = [f"{name}/output_{index}" for index in range(outputs)]
+        return helper.make_node(op_type, inputs, results, name, **attrs)
 
-    def nodes(self, results: list[Value]) -> list[onnx.NodeProto]:
+    def results(self, script: Any, *inputs: str, **attrs: Any) -> list[str]:
+        """Adds the nodes of an onnxscript function."""
+        function = standalone(script)
+        call = self._node(function.name, inputs, len(function.output), **attrs)
+        self._nodes += expand(call, function)
+        return list(call.output)
+
+    def result(self, script: Any, *inputs: str, **attrs: Any) -> str:
+        return self.results(script, *inputs, **attrs)[0]
+
+    def ours(self, name: str, *inputs: str, **attrs: Any) -> list[str]:
+        """Adds one of our nodes, which takes the old node's name."""
+        op = library().ops[name]
+        settings = bodies.node_attributes(op, op.attr_values(attrs))
+        node = self._node(op.node_types[0], inputs, len(op.outputs), domain=DOMAIN, **settings)
+        node.name = self._name
+        self._nodes.append(node)
+        return list(node.output)
+
+    def nodes(self, results: list[str]) -> list[onnx.NodeProto]:
         if len(self._old.output) > len(results):
             raise self.refuse(f"it has {len(self._old.output)} outputs, and not {len(results)}")
-        names = {f"old_{index}": name for index, name in enumerate(self._old.input)}
-        names |= {new.name: old for new, old in zip(results, self._old.output, strict=False) if old}
-        nodes = list(onnx.parser.parse_graph(f"new () => () {{{self.op}}}").node)
-        for node in nodes:
+        names = {new: old for new, old in zip(results, self._old.output, strict=False) if old}
+        for node in self._nodes:
             for values in (node.input, node.output):
-                values[:] = [
-                    names.get(name, f"{self._old.output[0]}/converted/{name}") for name in values
-                ]
-            if node.op_type in library().onnx_ops:
-                node.domain, node.name = DOMAIN, self._name
-                node.attribute.extend(
-                    helper.make_attribute(*each) for each in self._settings.items()
-                )
-        return nodes
+                values[:] = [names.get(name, name) for name in values]
+        return self._nodes

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime._compare import mention_flips
-from ..runtime._runner import spell
+from .._onnx.compare import mention_flips
+from .._onnx.tensors import spell
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..ops._batch_norm import across_ranks
-from ..ops._fx import fx_leaf
-from ..ops._norm_ranks import STATS_MODES, Ranks
-from ..ops._norm_stages import ACTIVATIONS, MODES
-from ..ops._transforms import under_func, update_buffer
+from .._operators.batch_norm.function import across_ranks
+from .._operators.batch_norm.ranks import STATS_MODES, Ranks
+from .._operators.batch_norm.stages import ACTIVATIONS, MODES
+from .._torch.fx import fx_leaf
+from .._torch.transforms import under_func, update_buffer
 from ._fusion_guard import refuse_lossy_reader
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops._arguments import IntPair
+from .._torch.arguments import IntPair
 
 
 class DeformConv2d(nn.Conv2d):

@@ -3,8 +3,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops._fx import fx_leaf
-from ..ops._masked_conv2d import conv_pads
+from .._operators.masked_conv2d.function import conv_pads
+from .._torch.fx import fx_leaf
 
 
 @fx_leaf

@@ -1,18 +1,17 @@
 """The operators, as PyTorch functions with gradients."""
 
-from .._errors import require_module as _require_module
+import sys as _sys
 
-_require_module("torch", "export")
-
-from ._batch_norm import batch_norm, batch_norm_backward, batch_norm_forward  # noqa: E402
-from ._box_iou_rotated import box_iou_rotated  # noqa: E402
-from ._deform_conv2d import deform_conv2d  # noqa: E402
-from ._masked_columns import masked_col2im, masked_im2col  # noqa: E402
-from ._masked_conv2d import masked_conv2d  # noqa: E402
-from ._ms_deform_attn import ms_deform_attn  # noqa: E402
-from ._nms import batched_nms, nms, nms_padded, nms_rotated  # noqa: E402
-from ._temporal_interlace import temporal_interlace  # noqa: E402
-from ._tin_shift import tin_shift  # noqa: E402
+from .. import _torch  # noqa: F401  (first, as it says which extra provides torch)
+from .._operators.batch_norm.function import batch_norm, batch_norm_backward, batch_norm_forward
+from .._operators.box_iou_rotated.function import box_iou_rotated
+from .._operators.deform_conv2d.function import deform_conv2d
+from .._operators.masked_columns.function import masked_col2im, masked_im2col
+from .._operators.masked_conv2d.function import masked_conv2d
+from .._operators.ms_deform_attn.function import ms_deform_attn
+from .._operators.nms.function import batched_nms, nms, nms_padded, nms_rotated
+from .._operators.temporal_interlace.function import temporal_interlace
+from .._operators.tin_shift.function import tin_shift
 
 __all__ = [
     "batch_norm",
@@ -31,3 +30,9 @@ __all__ = [
     "temporal_interlace",
     "tin_shift",
 ]
+
+# A pickled model that holds a function stores its module's name. New pickles get the public one,
+# and those of version 1 name a private module for each operator.
+for _function in map(globals().__getitem__, __all__):
+    _sys.modules[f"{__name__}._{_function.__module__.split('.')[-2]}"] = _sys.modules[__name__]
+    _function.__module__ = __name__

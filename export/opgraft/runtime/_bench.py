@@ -14,11 +14,13 @@ import numpy as np
 
 from .._errors import InputError
 from .._files import require_file
+from .._libraries import Libraries, checked_libraries
+from .._onnx.model import our_nodes, read_model
+from .._onnx.tensors import spell
 from ._engine_runner import EngineRunner
 from ._load import load
-from ._model import our_nodes, read_model
 from ._onnx_runner import OnnxRunner
-from ._runner import Runner, spell
+from ._runner import Runner
 from ._samples import Shapes, example_shapes, samples
 from ._tensorrt import engine_backend
 
@@ -110,12 +112,14 @@ def bench(
     device: str = "auto",
     kernels: str = "auto",
     threads: int | None = None,
+    libraries: Libraries = (),
 ) -> BenchReport:
     if runs < 1:
         raise InputError(f"expected runs to be at least 1, got {runs}")
+    named = checked_libraries(libraries)
     runners = {
         "engine" if engine_backend(require_file(path)) else "kernels": (
-            first := load(path, device=device, kernels=kernels, threads=threads)
+            first := load(path, device=device, kernels=kernels, threads=threads, libraries=named)
         )
     }
     modes = {"kernels": kernels, "bodies": "none"}
@@ -125,7 +129,9 @@ def bench(
         model = read_model(path)
         known, values = example_shapes(model), {}
         if our_nodes(model) and kernels != "none":
-            runners["bodies"] = load(path, device=device, kernels="none", threads=threads)
+            runners["bodies"] = load(
+                path, device=device, kernels="none", threads=threads, libraries=named
+            )
         else:
             runners = {"bodies": first}
     (sample,) = samples(
@@ -143,7 +149,9 @@ def bench(
         elif first.device == "cpu":
             _log.info("Profiling the %s", name)
             with tempfile.TemporaryDirectory() as folder:
-                profiled = OnnxRunner(path, None, modes[name], threads, profile=Path(folder))
+                profiled = OnnxRunner(
+                    path, None, modes[name], threads, profile=Path(folder), libraries=named
+                )
                 nodes = _profile_onnx(profiled, feeds)
         p50, p90, p99 = map(float, np.percentile(times, [50, 90, 99]))
         ranked = dict(sorted(nodes.items(), key=lambda item: -item[1]))

@@ -1,6 +1,7 @@
 """Builds engines with TensorRT or TensorRT-RTX."""
 
 import functools
+import itertools
 import logging
 import tempfile
 import time
@@ -22,12 +23,13 @@ from .._files import (
     staging,
     write_atomically,
 )
+from .._libraries import Libraries, checked_libraries, for_tensorrt
+from .._onnx.compare import mention_flips
+from .._onnx.inline import drop_bodies, inline
+from .._onnx.model import interface, our_nodes, read_model, tensors
 from . import _cuda, _network, _rtx, _tensorrt
-from ._compare import mention_flips
 from ._engine_check import EngineCheck, Outcome
-from ._inline import drop_bodies, inline
-from ._model import interface, our_nodes, read_model, tensors
-from ._placement import Placement, bodies, place
+from ._placement import Placement, bodies, packages_of, place
 from ._profile import Profile, Ranges, add_profile, choose_profile
 from ._runner import check_names
 from ._samples import example_shapes
@@ -72,15 +74,17 @@ class BuildReport:
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
-def _choose_backend(name: str, for_named_gpus: bool) -> _tensorrt.Backend:
+def _choose_backend(name: str, for_named_gpus: bool, plugins: Sequence[Path]) -> _tensorrt.Backend:
     require_choice("backend", name, BACKENDS)
     if for_named_gpus and name == "tensorrt":
         raise InputError(
             "TensorRT builds for the local GPU only; leave out the compute capabilities, or build "
             "with TensorRT-RTX"
         )
-    if for_named_gpus:
-        name = "tensorrt_rtx"
+    if plugins and (for_named_gpus or name == "tensorrt_rtx"):
+        raise InputError(f"TensorRT-RTX runs no plugins, so it cannot use {plugins[0]}")
+    if plugins or for_named_gpus:
+        name = "tensorrt" if plugins else "tensorrt_rtx"
     elif name == "auto":
         full, rtx = (find_spec(package) for package in _tensorrt.EXTRAS)
         if not full and not rtx:
@@ -117,11 +121,16 @@ def _why_it_cannot_run(backend: _tensorrt.Backend, targets: _rtx.Targets) -> str
 
 
 def _prepare_check(
-    source: Path, profile: Profile, tf32: bool, folder: Path, required: bool
+    source: Path,
+    profile: Profile,
+    tf32: bool,
+    folder: Path,
+    libraries: Sequence[Path],
+    required: bool,
 ) -> tuple[EngineCheck | None, list[str]]:
     """Gives the check, if one can be made, and notes on what it leaves out."""
     try:
-        check = EngineCheck(source, profile, tf32, Path(tempfile.mkdtemp(dir=folder)))
+        check = EngineCheck(source, profile, tf32, Path(tempfile.mkdtemp(dir=folder)), libraries)
     except (OpgraftError, MemoryError) as error:
         if required:
             kind = UnavailableError if isinstance(error, UnavailableError) else VerificationError
@@ -143,6 +152,7 @@ def build_engine(
     tf32: bool = True,
     compute_capabilities: Sequence[str] = (),
     verify: bool | None = None,
+    libraries: Libraries = (),
 ) -> BuildReport:
     """Builds an engine from an ONNX file, in the file's own precision.
 
@@ -157,11 +167,15 @@ def build_engine(
     Where the engine can run, it is run against the ONNX file, and a mismatch is logged as a
     warning. With `verify=True` a mismatch raises `VerificationError`, a check that cannot be made
     is an error too, and nothing is written. `verify=False` skips the check.
+
+    `libraries` are as for `load`: TensorRT plugins for the builder, and ONNX Runtime libraries for
+    the check.
     """
     started = time.perf_counter()
     source, target = require_file(onnx_path), Path(path)
-    for output in filter(None, (target, timing_cache)):
-        require_distinct(source, Path(output))
+    named = checked_libraries(libraries)
+    for file, output in itertools.product((source, *named), filter(None, (target, timing_cache))):
+        require_distinct(file, Path(output))
     require_choice("verify", verify, (None, True, False))
     if isinstance(compute_capabilities, str):
         compute_capabilities = [compute_capabilities]
@@ -173,7 +187,7 @@ def build_engine(
         require_distinct(Path(timing_cache), target)
     inputs, example = interface(model)[0], example_shapes(model)
     check_names("input", list(shapes or {}), inputs)
-    chosen = _choose_backend(backend, bool(compute_capabilities))
+    chosen = _choose_backend(backend, bool(compute_capabilities), for_tensorrt(named))
     nodes = place(model, kernels, chosen.name)
     _prepare(model, nodes, tf32)
 
@@ -187,8 +201,9 @@ def build_engine(
             timing_cache = None
             notes.append("the timing cache was left alone, as TensorRT-RTX times no kernels")
     builder = chosen.builder()
-    if our_nodes(model):
-        chosen.load_plugins()
+    chosen.load_named(named)
+    for package in packages_of(model):
+        chosen.load_plugins(package)
     if verify is not False and (reason := _why_it_cannot_run(chosen, targets)):
         if verify:
             raise UnavailableError(f"cannot verify the engine: {reason}. Or build it unverified")
@@ -208,7 +223,9 @@ def build_engine(
         cache = timing_cache and _attach_timing_cache(chosen, config, Path(timing_cache))
         check = None
         if verify is not False:
-            check, omissions = _prepare_check(source, profile, tf32, folder, required=bool(verify))
+            check, omissions = _prepare_check(
+                source, profile, tf32, folder, named, required=bool(verify)
+            )
             notes += omissions
 
         engine = _network.serialize(chosen, builder, network, config)

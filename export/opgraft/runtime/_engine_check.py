@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 
 from .._errors import OpgraftError, summary
+from .._onnx.compare import TOLERANCES
+from .._onnx.model import interface
 from . import _cuda
 from ._checking.examining import Case, File, examine_engine
 from ._checking.sessions import Arrays, run_as
 from ._checking.skeleton import Skeleton
-from ._compare import TOLERANCES
 from ._engine_runner import EngineRunner
 from ._load import load
-from ._model import interface
 from ._profile import Profile
 from ._runner import Runner
 from ._samples import Values, samples
@@ -46,9 +46,8 @@ def rebuilt(
         for name, array in feeds.items()
     }
     target = skeleton.folder / "rebuilt.engine"
-    return load(
-        build(skeleton.save(), target, shapes=shapes, verify=False).path, device=like.device
-    )
+    build(skeleton.save(), target, shapes=shapes, verify=False, libraries=skeleton.libraries)
+    return load(target, device=like.device, libraries=skeleton.libraries)
 
 
 def _safe_divisors(model: onnx.ModelProto) -> Values:
@@ -80,10 +79,12 @@ def _case(reference: Runner, feeds: Arrays) -> Case:
 class EngineCheck:
     """The file's results. They come first, so that a check that cannot be made wastes no build."""
 
-    def __init__(self, source: Path, profile: Profile, tf32: bool, scratch: Path) -> None:
+    def __init__(
+        self, source: Path, profile: Profile, tf32: bool, scratch: Path, libraries: Sequence[Path]
+    ) -> None:
         """Raises OpgraftError if the file gives nothing to compare with."""
         _log.info("Running %s on the CPU, for the check", source)
-        self._source = file = File(source, scratch)
+        self._source = file = File(source, scratch, libraries)
         self._tolerance = TOLERANCES["tf32" if tf32 and file.dtype == "float32" else file.dtype]
         inputs, ones = interface(file.skeleton.model)[0], _safe_divisors(file.skeleton.model)
         values = {size: {**ones, **sizes} for size, sizes in profile.values_by_size(inputs).items()}
@@ -103,7 +104,7 @@ class EngineCheck:
         _log.info("Checking the engine")
         worst, flipped, tolerance = 0.0, 0, self._tolerance
         try:
-            runner = EngineRunner(engine, backend, _cuda.Gpu(None))
+            runner = EngineRunner(engine, backend, _cuda.Gpu(None), self._source.skeleton.libraries)
             rebuild = functools.partial(rebuilt, build, runner)
             for case in self._cases:
                 got = run_as(runner, case.feeds)

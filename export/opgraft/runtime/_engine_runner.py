@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError, OpgraftError, UnavailableError
+from .._errors import InputError, OpgraftError
+from .._onnx.tensors import TensorInfo, spell
 from . import _cuda, _tensorrt
 from ._arrays import BFLOAT16, Array, DeviceArray
 from ._interrupts import deferred_interrupts
 from ._profile import Profile
-from ._runner import Runner, TensorInfo, check_destination, spell
+from ._runner import Runner, check_destination
 from ._samples import Shapes, Values
 
 _ALIGNMENT = 256  # of the addresses that TensorRT takes
@@ -77,7 +78,9 @@ class _GrowingOutput:
 class EngineRunner(Runner):
     _gpu: _cuda.Gpu
 
-    def __init__(self, path: Path, backend: str, gpu: _cuda.Gpu) -> None:
+    def __init__(
+        self, path: Path, backend: str, gpu: _cuda.Gpu, libraries: Sequence[Path] = ()
+    ) -> None:
         self.backend, self._gpu = backend, gpu
         self._backend = library = _tensorrt.backend(backend)
         trt = library.trt
@@ -85,10 +88,9 @@ class EngineRunner(Runner):
             self._runtime = library.runtime()
             hint = ""
             if backend == "tensorrt":
-                try:
-                    library.load_plugins()
-                except UnavailableError as error:  # only an engine with plugins needs them
-                    hint = f" ({error})"
+                library.load_named(libraries)
+                # An engine does not say whose plugins it has, and may need none of them.
+                hint = "".join(f" ({problem})" for problem in library.load_installed())
             self._engine = engine = library.deserialize(self._runtime, path, hint)
             with deferred_interrupts():
                 self._context = engine.create_execution_context()

@@ -4,6 +4,7 @@ import re
 
 from .._errors import InputError, UnavailableError, require_choice
 from .._files import PathLike, require_file
+from .._libraries import Libraries, checked_libraries
 from . import _cuda
 from ._engine_runner import EngineRunner
 from ._onnx_runner import OnnxRunner, why_no_cuda_provider
@@ -38,20 +39,25 @@ def load(
     kernels: str = "auto",
     threads: int | None = None,
     tf32: bool = True,
+    libraries: Libraries = (),
 ) -> Runner:
     """Opens an .onnx file in ONNX Runtime, or an .engine in the TensorRT that built it.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". The rest apply to ONNX files, as an engine fixes
     them when it is built. `kernels` is "auto" for the faster of kernel and body at each node, "all"
     or "none". `threads` limits the CPU threads. `tf32=False` asks for true fp32 products on a GPU.
+
+    `libraries` are the paths of other people's ONNX Runtime libraries or TensorRT plugins, for
+    nodes that are not ours. A library is code, so none is loaded unless it is named here or belongs
+    to an installed extension.
     """
-    file = require_file(path)
+    file, named = require_file(path), checked_libraries(libraries)
     require_choice("kernels", kernels, KERNELS)
     if threads is not None and threads < 1:
         raise InputError(f"expected threads to be at least 1, got {threads}")
     backend = engine_backend(file)
     if backend is None:
-        return OnnxRunner(file, onnx_device(str(device)), kernels, threads, tf32)
+        return OnnxRunner(file, onnx_device(str(device)), kernels, threads, tf32, libraries=named)
     if str(device) == "cpu":
         raise InputError(
             f"{file} is an engine, which runs only on a GPU; load the .onnx file instead"
@@ -60,4 +66,4 @@ def load(
         raise InputError(
             "an engine's kernels are chosen when it is built; pass kernels to the build"
         )
-    return EngineRunner(file, backend, _cuda.Gpu(_ordinal(str(device))))
+    return EngineRunner(file, backend, _cuda.Gpu(_ordinal(str(device))), named)

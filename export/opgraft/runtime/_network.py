@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 
 from .._errors import InputError, OpgraftError
+from .._onnx.model import our_nodes
 from ._interrupts import deferred_interrupts
-from ._model import our_nodes
 from ._tensorrt import Backend
 
 _log = logging.getLogger("opgraft")

@@ -14,13 +14,13 @@ import onnx
 from numpy.typing import NDArray
 
 from .._errors import InputError, OpgraftError, UnavailableError, require_module, summary
-from .._libraries import onnxruntime_library
+from .._libraries import for_onnxruntime
+from .._onnx.inline import inline
+from .._onnx.model import count_by_type, foreign_nodes, interface, read_model
+from .._onnx.old_bodies import mend_old_bodies
 from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
-from ._inline import inline
-from ._model import interface, read_model
-from ._old_bodies import mend_old_bodies
-from ._placement import bodies, place
+from ._placement import bodies, onnxruntime_libraries, place
 from ._runner import Runner, check_destination
 
 _CUDA_PROVIDER = "CUDAExecutionProvider"
@@ -48,11 +48,19 @@ def _preload_cuda_libraries() -> str:
     return " ".join(printed.getvalue().split())
 
 
-def _failure(doing: str, error: Exception) -> OpgraftError:
+def _failure(doing: str, error: Exception, hint: str = "") -> OpgraftError:
     """ONNX Runtime's exceptions share no base class."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", summary(error))
     kind = InputError if type(error).__name__.startswith("Invalid") else OpgraftError
-    return kind(f"ONNX Runtime failed {doing}: {text}")
+    return kind(f"ONNX Runtime failed {doing}: {text}{hint}")
+
+
+def register_libraries(options: Any, paths: Sequence[Path]) -> None:
+    for path in paths:
+        try:
+            options.register_custom_ops_library(str(path))
+        except Exception as error:
+            raise _failure(f"to load the library {path}", error) from error
 
 
 def _element_type(array: Array) -> int:
@@ -91,6 +99,7 @@ class OnnxRunner(Runner):
         folder: Path | None = None,
         optimise: bool = True,
         profile: Path | None = None,
+        libraries: Sequence[Path] = (),
     ) -> None:
         """A model given in memory is consumed, and its external weights are in `folder`.
 
@@ -107,11 +116,13 @@ class OnnxRunner(Runner):
         mended = mend_old_bodies(model, ort.__version__)
         as_bodies = bodies(self.nodes)
         content: str | bytes = str(source)
-        if len(as_bodies) < len(self.nodes):
-            options.register_custom_ops_library(onnxruntime_library())
-        # With the library loaded, a node runs as its body only if it has been replaced by it.
-        if mixed := 0 < len(as_bodies) < len(self.nodes):
+        # With its library loaded, a node runs as its body only if it has been replaced by it.
+        with_kernels = len(as_bodies) < len(self.nodes) or bool(for_onnxruntime(libraries))
+        if mixed := with_kernels and bool(as_bodies):
             inline(model, as_bodies)
+        if with_kernels:
+            register_libraries(options, onnxruntime_libraries(model, libraries))
+        lacking = "" if libraries else count_by_type(foreign_nodes(model))
         if mixed or mended or not isinstance(source, Path):
             content = model.SerializeToString()
         folder = source.parent if isinstance(source, Path) else folder
@@ -138,7 +149,8 @@ class OnnxRunner(Runner):
                 self._held = _cuda.Held(gpu, session)
         except Exception as error:
             what = source if isinstance(source, Path) else "the model"
-            raise _failure(f"to load {what}", error) from error
+            hint = lacking and f". Name the library for {lacking} with libraries= (--library)"
+            raise _failure(f"to load {what}", error, hint) from error
         if gpu and _CUDA_PROVIDER not in self._session.get_providers():
             raise UnavailableError(
                 "ONNX Runtime could not start its CUDA provider; install opgraft with its [gpu] "

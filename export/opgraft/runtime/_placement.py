@@ -1,17 +1,20 @@
 """Which of our nodes run as kernels, and which as their bodies."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 
 from .._errors import UnavailableError, require_choice
-from .._libraries import onnxruntime_library, tensorrt_library
-from .._native import DOMAIN, DOMAIN_VERSION, library
-from ._model import graphs, our_nodes
+from .._libraries import PACKAGE, for_onnxruntime, onnxruntime_library, tensorrt_library
+from .._native import DOMAIN_VERSION, Op
+from .._onnx.model import graphs, our_domains, our_nodes
+from .._registry import library_of
 
 KERNELS = ("auto", "all", "none")
+WHERE_POSSIBLE = "all that exist"  # like "all", but a node with no kernel runs as its body
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
@@ -37,12 +40,34 @@ def _name_nodes(nodes: list[onnx.NodeProto]) -> None:
             node.name = f"{node.name or node.op_type}#{index}"
 
 
-def _why_missing(find_library: Callable[[], str]) -> str:
-    try:
-        find_library()
-    except UnavailableError as error:
-        return str(error)
-    return ""
+def descriptor(model: onnx.ModelProto, node: onnx.NodeProto) -> Op:
+    """Of one of our nodes. It raises `UnavailableError` if what is installed has none."""
+    package = our_domains(model)[node.domain]
+    library = library_of(package)
+    if library.domain != node.domain or node.op_type not in library.by_node_type:
+        raise UnavailableError(f"this version has no such kernel; upgrade {package}")
+    return library.by_node_type[node.op_type]
+
+
+def _with_kernels(model: onnx.ModelProto, node: onnx.NodeProto, target: str) -> Op:
+    """The node's descriptor, if the runtime can load a kernel for it."""
+    if target == "tensorrt_rtx":
+        raise UnavailableError("TensorRT-RTX runs no plugins")
+    version = max((o.version for o in model.opset_import if o.domain == node.domain), default=0)
+    if version > DOMAIN_VERSION:
+        raise UnavailableError(
+            f"the file has version {version} of {node.domain}; upgrade {PACKAGE}"
+        )
+    op = descriptor(model, node)
+    if target == "tensorrt":
+        if op.library.cuda and not op.has_cuda_kernel:
+            raise UnavailableError(f"{op.name} has no CUDA kernel")
+        tensorrt_library(op.library.package)
+    elif op.has_cpu_kernel or (target == "cuda" and op.has_cuda_kernel):
+        onnxruntime_library(op.library.package)
+    else:
+        raise UnavailableError(f"{op.name} has no {target.upper()} kernel")
+    return op
 
 
 def place(model: onnx.ModelProto, kernels: str, target: str) -> list[Placement]:
@@ -50,18 +75,11 @@ def place(model: onnx.ModelProto, kernels: str, target: str) -> list[Placement]:
 
     Gives unnamed nodes a name, so that the result identifies them.
     """
-    require_choice("kernels", kernels, KERNELS)
+    if kernels != WHERE_POSSIBLE:
+        require_choice("kernels", kernels, KERNELS)
     nodes = our_nodes(model)
     _name_nodes(nodes)
     engine = target.startswith("tensorrt")
-    version = max((o.version for o in model.opset_import if o.domain == DOMAIN), default=0)
-    if target == "tensorrt_rtx":
-        missing = "TensorRT-RTX runs no plugins"
-    elif version > DOMAIN_VERSION:
-        missing = f"the file has version {version} of {DOMAIN}; upgrade opgraft"
-    else:
-        missing = _why_missing(tensorrt_library if engine else onnxruntime_library)
-    off_device = target == "cuda" and not library().cuda
     convolved = {
         node.output[0]
         for graph in graphs(model.graph)
@@ -72,16 +90,20 @@ def place(model: onnx.ModelProto, kernels: str, target: str) -> list[Placement]:
     def decide(node: onnx.NodeProto) -> tuple[str, str]:
         if kernels == "none":
             return "body", "asked"
-        op = library().onnx_ops.get(node.op_type)
-        if missing or op is None:
-            why = missing or "this version has no such kernel; upgrade opgraft"
+        try:
+            op = _with_kernels(model, node, target)
+        except UnavailableError as why:
             if kernels == "all":
-                raise UnavailableError(
-                    f'kernels="all" needs a kernel for {node.op_type}, but {why}'
-                )
-            return "body", why
-        if off_device:
-            return "cpu" if kernels == "all" else "body", "this build has no CUDA kernels"
+                message = f'kernels="all" needs a kernel for {node.op_type}, but {why}'
+                raise UnavailableError(message) from None
+            return "body", str(why)
+        if target == "cuda" and not op.has_cuda_kernel:
+            lack = (
+                f"{op.name} has no CUDA kernel"
+                if op.library.cuda
+                else "this build has no CUDA kernels"
+            )
+            return "body" if kernels == "auto" else "cpu", lack
         if kernels == "auto" and op.fusable and (engine or node.input[0] in convolved):
             return "body", "the runtime fuses it with its neighbours"
         return "plugin" if engine else "kernel", ""
@@ -91,3 +113,18 @@ def place(model: onnx.ModelProto, kernels: str, target: str) -> list[Placement]:
 
 def bodies(placements: list[Placement]) -> set[str]:
     return {placement.name for placement in placements if placement.runs_as == "body"}
+
+
+def packages_of(model: onnx.ModelProto) -> list[str]:
+    """Those whose nodes are in the model."""
+    domains = our_domains(model)
+    return sorted({domains[node.domain] for node in our_nodes(model)})
+
+
+def onnxruntime_libraries(model: onnx.ModelProto, named: Sequence[Path] = ()) -> list[Path]:
+    """For a model in which every node of ours is to run as a kernel. None comes twice."""
+    paths = [
+        *(Path(onnxruntime_library(each)) for each in packages_of(model)),
+        *for_onnxruntime(named),
+    ]
+    return list({path.resolve(): path for path in paths}.values())

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from .._errors import InputError
-from ._runner import TensorInfo, check_shape, spell
+from .._onnx.tensors import TensorInfo, spell
+from ._runner import check_shape
 from ._samples import SIZES, Shapes, Values
 from ._tensorrt import ECHO_PREFIX
 

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from .._errors import InputError, OpgraftError
+from .._onnx.model import graphs, subgraphs
 from . import _cuda
-from ._model import graphs, subgraphs
 
 _USE_TENSORRT = "build with TensorRT"
 # By op type: the way out.

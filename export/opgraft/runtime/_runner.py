@@ -3,34 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._errors import InputError
+from .._onnx.tensors import TensorInfo, spell
 from . import _cuda
 from ._arrays import Array, DeviceArray, as_array, stream_handle
-
-if TYPE_CHECKING:
-    from ._placement import Placement
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output. A dynamic dimension is a string, and an unknown rank is None."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...] | None
-
-    def __str__(self) -> str:
-        shape = "any shape" if self.shape is None else spell(self.shape)
-        return f"{self.name}: {self.dtype} {shape}"
-
-
-def spell(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+from ._placement import Placement
 
 
 def check_shape(info: TensorInfo, shape: Sequence[int]) -> None:
@@ -90,7 +71,7 @@ class Runner(ABC):
     """"onnxruntime", "tensorrt" or "tensorrt_rtx"."""
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
-    nodes: "Sequence[Placement]" = ()
+    nodes: Sequence[Placement] = ()
     """How each opgraft node of an ONNX file runs."""
     _gpu: _cuda.Gpu | None = None
     _accepted: tuple[list[Any] | None, Sequence[str]] = None, ()  # a form, and its outputs

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 
 from .._errors import InputError
-from ._model import EXAMPLE_SHAPES, interface
+from .._onnx.model import EXAMPLE_SHAPES, interface
+from .._onnx.tensors import TensorInfo
 from ._resizing import resized
-from ._runner import TensorInfo, check_names, check_shape
+from ._runner import check_names, check_shape
 
 Shapes = Mapping[str, Sequence[int]]
 Values = Mapping[str, Any]  # arrays by input name

@@ -3,16 +3,18 @@
 import ctypes
 import functools
 import logging
+import os
 import re
 import struct
 from collections import deque
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from .._errors import InputError, UnavailableError, require_module
-from .._libraries import tensorrt_library
-from .._native import DOMAIN, library
+from .._libraries import LISTS_CREATORS, PACKAGE, for_tensorrt, mentions, tensorrt_library
+from .._registry import libraries, library_of
 from . import _cuda
 from ._interrupts import deferred_interrupts
 
@@ -58,6 +60,7 @@ class Backend:
             raise UnavailableError(f"expected TensorRT 10 or 11, found {trt.__version__}")
         self._cuda_major = _wheel_cuda_major(name)
         self._why_unusable = ""
+        self._loaded: set[str] = set()
         errors: deque[str] = deque(maxlen=8)
         self._errors = errors
 
@@ -141,16 +144,51 @@ class Backend:
             f"version: {errors}{hint}"
         )
 
-    def load_plugins(self) -> None:
+    def _load_library(self, path: str, what: str) -> None:
         """Never call this on TensorRT-RTX: it aborts the process when it picks a plugin."""
+        if (real := os.path.realpath(path)) in self._loaded:  # a second time may crash
+            return
+        self._errors.clear()  # looking for a creator that is not there counts as an error
+        with deferred_interrupts():
+            if not mentions(path, LISTS_CREATORS):  # so it registers them as it loads
+                try:
+                    ctypes.CDLL(path)
+                except OSError as error:
+                    raise UnavailableError(f"cannot load {what}: {error}") from error
+            elif self.trt.get_plugin_registry().load_library(path) is None:
+                raise UnavailableError(f"TensorRT cannot load {what}: {self.take_errors()}")
+        self._loaded.add(real)
+
+    def load_plugins(self, package: str = PACKAGE) -> None:
+        """Unless the user has loaded them already."""
+        library, path = library_of(package), tensorrt_library(package)
+        name, op = next((n, op) for n, op in library.onnx_ops.items() if op.has_cuda_kernel)
         registry = self.trt.get_plugin_registry()
-        op = next(iter(library().onnx_ops.values()))
-        if registry.get_creator(op.onnx_type, str(op.version), DOMAIN) is None:
-            self._errors.clear()  # looking for a creator that is not there counts as an error
-            with deferred_interrupts():
-                handle = registry.load_library(tensorrt_library())
-            if handle is None:
-                raise UnavailableError(f"TensorRT cannot load our plugins: {self.take_errors()}")
+        if registry.get_creator(name, str(op.version), library.domain) is None:
+            self._load_library(
+                path, "our plugins" if package == PACKAGE else f"{package}'s plugins"
+            )
+
+    def load_named(self, named: Sequence[Path]) -> None:
+        for path in for_tensorrt(named):
+            self._load_library(str(path), str(path))
+
+    def load_installed(self) -> list[str]:
+        """Our plugins, and every extension's. Says why any could not be loaded."""
+        problems = []
+        for package in packages_with_plugins():
+            try:
+                self.load_plugins(package)
+            except UnavailableError as error:
+                problems.append(str(error))
+        return problems
+
+
+def packages_with_plugins() -> list[str]:
+    """opgraft itself, and each extension that has a node with a CUDA kernel."""
+    ours, *others = libraries()
+    able = [each for each in others if any(op.has_cuda_kernel for op in each.onnx_ops.values())]
+    return [each.package for each in (ours, *able)]
 
 
 @functools.cache

@@ -13,6 +13,10 @@ import numpy as np
 
 from .._errors import InputError, OpgraftError
 from .._files import require_file
+from .._libraries import Libraries, checked_libraries
+from .._onnx.compare import TOLERANCES, first_difference, mention_flips
+from .._onnx.model import interface, rewrites_in
+from .._onnx.tensors import TensorInfo, spell
 from ._arrays import restore_bfloat16
 from ._build import build_engine
 from ._checking.examining import (
@@ -25,12 +29,9 @@ from ._checking.examining import (
     examine_file,
 )
 from ._checking.sessions import run_as
-from ._compare import TOLERANCES, first_difference, mention_flips
 from ._engine_check import rebuilt
 from ._engine_runner import EngineRunner
 from ._load import load, onnx_device
-from ._model import interface, rewrites_in
-from ._runner import TensorInfo, spell
 from ._samples import Sample, Shapes, example_shapes, samples
 from ._tensorrt import engine_backend
 
@@ -103,8 +104,10 @@ class _OnnxSubject:
 
 
 class _EngineSubject:
-    def __init__(self, path: Path, source: File | None, device: str, kernels: str) -> None:
-        runner = load(path, device=device)
+    def __init__(
+        self, path: Path, source: File | None, device: str, kernels: str, libraries: Sequence[Path]
+    ) -> None:
+        runner = load(path, device=device, libraries=libraries)
         assert isinstance(runner, EngineRunner)
         self.file, self._runner, self.notes = source, runner, list[str]()
         self.dtype = source.dtype if source and source.dtype != "float32" else "tf32"
@@ -193,6 +196,7 @@ def verify(
     device: str = "auto",
     kernels: str = "auto",
     tolerance: float | None = None,
+    libraries: Libraries = (),
 ) -> VerifyReport:
     """`reference` is an ONNX file, by default `path` itself, or a .npz of inputs and outputs."""
     is_engine = engine_backend(require_file(path))
@@ -200,14 +204,14 @@ def verify(
         raise InputError("an engine needs --reference: its ONNX file, or saved outputs")
     if tolerance is not None and not 0 <= tolerance < np.inf:
         raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
-    reference = require_file(reference or path)
+    reference, named = require_file(reference or path), checked_libraries(libraries)
     is_saved = reference.suffix.lower() == ".npz"
 
     with tempfile.TemporaryDirectory() as folder:
-        read = functools.cache(lambda each: File(each, Path(folder)))
+        read = functools.cache(lambda each: File(each, Path(folder), named))
         source = None if is_saved else read(reference)
         subject = (
-            _EngineSubject(path, source, device, kernels)
+            _EngineSubject(path, source, device, kernels, named)
             if is_engine
             else _OnnxSubject(read(path), device, kernels)
         )

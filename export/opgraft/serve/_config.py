@@ -5,7 +5,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from ..runtime._runner import TensorInfo
+from .._onnx.tensors import TensorInfo
 from ._settings import Batching
 from ._tensors import DATATYPES, STRING, dimensions
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import OpgraftError
-from ..runtime._compare import TOLERANCES, difference
-from ..runtime._model import read_model
+from .._onnx.compare import TOLERANCES, difference
+from .._onnx.model import read_model
 from ..runtime._onnx_runner import OnnxRunner
 from ..runtime._runner import Runner
 from ._batches import run_joined
+from ._mixing import counts_in, why_rows_mix
 from ._settings import Source
-from ._suppression import counts_of_boxes, why_boxes_compete
 from ._tensors import STRING, Request, Tensors
 from ._warm_up import sample
 
@@ -118,9 +118,9 @@ def why_not_independent(
     counts: set[str] = set()
     if isinstance(runner, OnnxRunner):
         model = read_model(source.path)
-        if reason := why_boxes_compete(model):
+        if reason := why_rows_mix(model):
             return reason
-        counts = counts_of_boxes(model)
+        counts = counts_in(model)
         del model
     try:
         return _trial(runner, source, usual, largest, one_for_one, counts)

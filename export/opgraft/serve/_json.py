@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InputError, summary
+from .._onnx.tensors import TensorInfo
 from ..runtime._arrays import BFLOAT16
-from ..runtime._runner import Runner, TensorInfo
+from ..runtime._runner import Runner
 from . import _tensors
 from ._refusal import Reason, Refusal, brief
 from ._settings import Limits

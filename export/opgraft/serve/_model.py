@@ -5,9 +5,9 @@ import logging
 from collections.abc import Sequence
 
 from .._errors import InputError, OpgraftError
+from .._onnx.tensors import spell
 from ..runtime import load
 from ..runtime._engine_runner import EngineRunner
-from ..runtime._runner import spell
 from ._batches import run_each
 from ._independence import why_not_independent
 from ._refusal import Reason, Refusal
@@ -29,6 +29,7 @@ class Model:
             kernels=source.kernels,
             threads=source.threads,
             tf32=source.tf32,
+            libraries=source.libraries,
         )
         require_datatypes([*runner.inputs, *runner.outputs])
         _log.info("Warming up %s", source.name)

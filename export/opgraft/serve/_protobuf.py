@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
 
 from .._errors import InputError
-from ..runtime._runner import Runner, TensorInfo
+from .._onnx.tensors import TensorInfo
+from ..runtime._runner import Runner
 from . import _tensors
 from ._refusal import Reason, Refusal
 from ._settings import Limits

@@ -1,5 +1,6 @@
 """Writes one model into a Triton model repository."""
 
+import json
 import logging
 import os
 import re
@@ -16,17 +17,17 @@ from onnx import external_data_helper
 
 from .._errors import InputError, OpgraftError, require_choice
 from .._files import external_files, require_file, staging, writing
-from .._libraries import onnxruntime_library, tensorrt_library
+from .._onnx.inline import inline
+from .._onnx.model import interface, read_model, tensors
+from .._onnx.tensors import TensorInfo
 from ..runtime._arrays import BFLOAT16
 from ..runtime._engine_runner import EngineRunner
-from ..runtime._inline import inline
 from ..runtime._load import _ordinal
-from ..runtime._model import interface, our_nodes, read_model, tensors
-from ..runtime._placement import KERNELS, bodies, place
-from ..runtime._runner import TensorInfo
+from ..runtime._placement import KERNELS, bodies, onnxruntime_libraries, place
 from ..runtime._tensorrt import engine_backend
 from ._config import model_config
 from ._model import Model
+from ._repository_libraries import copy_libraries, copy_plugins, plugins_in
 from ._session_dims import output_dims
 from ._settings import Source
 from ._tensors import require_datatypes
@@ -34,11 +35,10 @@ from ._tensors import require_datatypes
 _BACKENDS = ("auto", "onnxruntime", "tensorrt", "python")
 # Triton makes a name part of a path, a URL and, in the Python backend, a shell command.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-_PLUGINS = "libopgraft_trt.so"
 _MODEL_PY = 'from opgraft.serve import TritonPythonModel\n\n__all__ = ["TritonPythonModel"]\n'
 _PYTHON_NOTE = (
-    "Triton's Python needs opgraft and this file's runtime. Keep the numpy that Triton came with: "
-    "one built for numpy 1 returns empty tensors with numpy 2"
+    "Triton's Python needs opgraft, any extensions and this file's runtime. Keep the numpy that "
+    "Triton came with: one built for numpy 1 returns empty tensors with numpy 2"
 )
 _LOOPBACK = [f"--{port}-address=127.0.0.1" for port in ("http", "grpc", "metrics")]
 
@@ -113,11 +113,11 @@ def _check_tensors(infos: Sequence[TensorInfo], backend: str) -> None:
             )
 
 
-def _follow_the_session(config: Any, file: Path) -> list[str]:
+def _follow_the_session(config: Any, file: Path, libraries: Sequence[Path]) -> list[str]:
     """Triton's ONNX Runtime backend wants exactly the session's output dims. Gives any note."""
     _log.info("Reading the outputs' shapes from ONNX Runtime")
     try:
-        found = output_dims(file)
+        found = output_dims(file, libraries)
     except OpgraftError as error:
         return [
             f"the outputs' dims are the file's own, as {error}. If Triton expects others, copy "
@@ -181,9 +181,8 @@ def _for_onnxruntime(
     target = "cpu" if source.device == "cpu" else "cuda"
     inline(model, bodies(place(model, source.kernels, target)))
     (folder / "1" / "model.onnx").write_bytes(model.SerializeToString())
-    if our_nodes(model):
-        library = Path(shutil.copy(onnxruntime_library(), folder))
-        config.model_operations.op_library_filename.append(str(home / source.name / library.name))
+    for name in copy_libraries(onnxruntime_libraries(model, source.libraries), folder):
+        config.model_operations.op_library_filename.append(str(home / source.name / name))
     if source.threads:
         config.parameters["intra_op_thread_count"].string_value = str(source.threads)
 
@@ -197,6 +196,8 @@ def _for_python(source: Source, file: str, config: Any, folder: Path) -> None:
         "threads": str(source.threads or 0),
         "tf32": "true" if source.tf32 else "false",
     }
+    if names := copy_libraries(source.libraries, folder / "1"):
+        settings["libraries"] = json.dumps(names)
     for key, value in settings.items():
         config.parameters[key].string_value = value
 
@@ -223,9 +224,7 @@ def _command(repository: Path, home: Path, name: str) -> str:
     plain = shlex.quote(str(home)) == str(home)
     root = home if plain else Path()
     words = ["tritonserver", f"--model-repository={root}", *_LOOPBACK]
-    owners = sorted(file.parent.name for file in repository.glob(f"[!.]*/{_PLUGINS}"))
-    if owners:
-        plugins = root / (name if name in owners else owners[0]) / _PLUGINS
+    if plugins := ";".join(str(root / file) for file in plugins_in(repository, name)):
         words.append(f"--backend-config=tensorrt,plugins={plugins}")
     return ("" if plain else f"cd {shlex.quote(str(home))} && ") + shlex.join(words)
 
@@ -249,7 +248,7 @@ def write_model(
     require_choice("kernels", source.kernels, KERNELS)
     target, home = repository / source.name, mount or repository.resolve()
     _check_target(source, repository.resolve() / source.name, overwrite)
-    _protect([source.path, *input_files], target)
+    _protect([source.path, *input_files, *source.libraries], target)
     if not home.is_absolute():
         raise InputError(f"expected --mount to be an absolute path, got {home}")
     if not source.tf32 and backend != "python":
@@ -285,11 +284,11 @@ def write_model(
             _for_onnxruntime(source, model, config, folder, home)
         else:
             shutil.copyfile(source.path, folder / "1" / "model.plan")
-            shutil.copy(tensorrt_library(), folder / _PLUGINS)
+            copy_plugins(source.libraries, folder)
         if model:
             _copy_weights(model, source.path, folder / "1")
         if backend == "onnxruntime":
-            notes += _follow_the_session(config, folder / "1" / "model.onnx")
+            notes += _follow_the_session(config, folder / "1" / "model.onnx", source.libraries)
         notes += _pad_scalars(config)
         text = text_format.MessageToString(config, use_short_repeated_primitives=True)
         (folder / "config.pbtxt").write_text(text, encoding="utf-8")

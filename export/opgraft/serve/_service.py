@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from ..runtime._runner import TensorInfo
+from .._onnx.tensors import TensorInfo
 from ._config import model_config
 from ._metrics import Metrics
 from ._model import Model

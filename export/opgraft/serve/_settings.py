@@ -37,3 +37,4 @@ class Source:
     tf32: bool = True
     arrays: Mapping[str, Any] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    libraries: Sequence[Path] = ()

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InputError
+from .._onnx.tensors import TensorInfo, spell
 from ..runtime._arrays import BFLOAT16
-from ..runtime._runner import Runner, TensorInfo, check_names, check_shape, spell
+from ..runtime._runner import Runner, check_names, check_shape
 from ._refusal import Reason, Refusal, brief
 from ._settings import Limits
 

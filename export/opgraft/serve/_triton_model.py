@@ -27,12 +27,14 @@ class TritonPythonModel:
         settings = {key: value["string_value"] for key, value in config["parameters"].items()}
         on_gpu = args["model_instance_kind"] == "GPU"
         self._batched = config["max_batch_size"] > 0
+        folder = Path(args["model_repository"], args["model_version"])
         self._runner = load(
-            Path(args["model_repository"], args["model_version"], settings["file"]),
+            folder / settings["file"],
             device=f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu",
             kernels=settings["kernels"],
             threads=int(settings["threads"]) or None,
             tf32=settings["tf32"] == "true",
+            libraries=[folder / name for name in json.loads(settings.get("libraries", "[]"))],
         )
 
     def _read(self, request: Any) -> Request:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 
 from .._errors import InputError, OpgraftError
+from .._onnx.model import read_model
+from .._onnx.tensors import TensorInfo, spell
 from ..runtime._engine_runner import EngineRunner
-from ..runtime._model import read_model
-from ..runtime._runner import Runner, TensorInfo, spell
+from ..runtime._runner import Runner
 from ..runtime._samples import Shapes, example_shapes, samples
 from ._settings import Source
 from ._tensors import STRING, Tensors

@@ -1,10 +1,11 @@
-// libopgraft.so: the private C interface that Python calls through ctypes.
+// The core library: the private C interface that Python calls through ctypes.
 // Each function returns 0, or a Fault whose message opgraft_last_error gives.
 #include <atomic>
 #include <memory>
 
 #include "core/c_api/json.h"
 #include "core/call.h"
+#include "core/registry.h"
 
 #ifdef OPGRAFT_WITH_CUDA
 #include "common/cuda/runtime.h"
@@ -81,17 +82,23 @@ int opgraft_describe(const char** json) {
   });
 }
 
-// `tensors` holds, for each input, its dtype, its rank and then its dimensions.
-int opgraft_plan(int op_index, const int64_t* tensors, const double* attr_values, int attr_count,
+// `tensors` holds, for each input, its dtype, its rank and then its dimensions. `numbers` holds,
+// for each attribute, how many values it has and then those.
+int opgraft_plan(int op_index, const int64_t* tensors, int tensor_count, const double* numbers,
                  int cuda, void** handle, const char** json) {
   return guarded([&] {
     const Op& op = registry().at(op_index);
-    const Attrs attrs(op, {attr_values, attr_values + attr_count});
+    std::vector<Numbers> values(op.attrs.size());
+    for (Numbers& each : values) {
+      each.assign(numbers + 1, numbers + 1 + static_cast<size_t>(numbers[0]));
+      numbers += 1 + each.size();
+    }
+    const Attrs attrs(op, std::move(values));
     std::vector<Spec> specs;
     std::vector<DType> types;
     std::vector<std::optional<Extents>> extents;
     bool known = true;
-    for (size_t i = 0; i < op.inputs.size(); ++i, tensors += 2 + tensors[1]) {
+    for (int i = 0; i < tensor_count; ++i, tensors += 2 + tensors[1]) {
       const Spec& spec = specs.emplace_back(
           Spec{static_cast<DType>(tensors[0]), {tensors + 2, tensors + 2 + tensors[1]}});
       types.push_back(spec.dtype);

@@ -7,12 +7,14 @@
 
 namespace opgraft {
 
-// {"cuda": ..., "cpu": ..., "ops": [...]}
+// Goes up whenever Python could no longer call a library that an earlier kit built.
+inline constexpr int kInterface = 1;
+
+// The package, its build and its descriptors.
 std::string describe_library();
 
 // {"inputs": [dims...], "outputs": [dims...], "dtypes": [...], "workspace": bytes}. A dimension is
 // a number, ["input", index, axis] or [operation, left, right].
-std::string describe_plan(const Shapes& shapes, const std::vector<DType>& output_types,
-                          size_t workspace);
+std::string describe_plan(const Shapes& shapes, std::vector<DType> output_types, size_t workspace);
 
 }  // namespace opgraft

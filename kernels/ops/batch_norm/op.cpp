@@ -15,23 +15,26 @@ void shapes(Shapes& s) {
 }  // namespace
 
 Op describe_batch_norm() {
-  return {"batch_norm",
-          "OpgraftBatchNorm",
-          1,
+  return {
+      .name = "batch_norm",
+      .onnx_type = "OpgraftBatchNorm",
+      .doc =
           "Normalises by given statistics: "
           "`output = activation((input - mean) / sqrt(var + eps) * weight + bias)`. "
           "A negative `var + eps` gives NaN.",
-          {{"input", Role::kData, "[N, C, ...], or [N, ..., C] with `channels_last`"},
-           {"mean", Role::kReal, "[C], or input.shape[1:] with `per_activation`"},
-           {"var", Role::kReal, "like mean"},
-           {"weight", Role::kReal, "like mean", 1.0},
-           {"bias", Role::kReal, "like mean", 0.0}},
-          {{"output", Role::kData, "like input"}},
-          {kEpsAttr, kPerActivationAttr, kChannelsLastAttr, kActivationAttr},
-          shapes,
-          cpu_map_workspace<3>,
-          OPGRAFT_KERNELS(batch_norm),
-          Prefer::kBodyWhenFusable};
+      .inputs = {{"input", Role::kData, "[N, C, ...], or [N, ..., C] with `channels_last`"},
+                 {"mean", Role::kReal, "[C], or input.shape[1:] with `per_activation`"},
+                 {"var", Role::kReal, "like mean"},
+                 {.name = "weight", .role = Role::kReal, .doc = "like mean", .when_absent = 1.0},
+                 {.name = "bias", .role = Role::kReal, .doc = "like mean", .when_absent = 0.0}},
+      .outputs = {{"output", Role::kData, "like input"}},
+      .attrs = {eps_attr(), per_activation_attr(), channels_last_attr(), activation_attr()},
+      .shapes = shapes,
+      .workspace = cpu_map_workspace<3>,
+      .kernels = OPGRAFT_KERNELS(batch_norm),
+      .prefer = Prefer::kBodyWhenFusable,
+      .max_bodies = 1,
+  };
 }
 
 Op describe_batch_norm_add() {

@@ -25,11 +25,13 @@ inline int first_parameter(size_t input_count) {
   return static_cast<int>(input_count) - kParameterCount;
 }
 
-inline constexpr Attr kEpsAttr = {"eps", AttrType::kFloat, "added to the variance", 0, FLT_MAX};
-inline constexpr Attr kPerActivationAttr = {"per_activation", AttrType::kInt,
-                                            "1 for statistics of each element of a sample", 0, 1};
-inline constexpr Attr kChannelsLastAttr = {"channels_last", AttrType::kInt,
-                                           "1 if channels are the last axis", 0, 1};
+inline Attr eps_attr() { return {"eps", AttrType::kFloat, "added to the variance", 0, FLT_MAX}; }
+inline Attr per_activation_attr() {
+  return {"per_activation", AttrType::kInt, "1 for statistics of each element of a sample", 0, 1};
+}
+inline Attr channels_last_attr() {
+  return {"channels_last", AttrType::kInt, "1 if channels are the last axis", 0, 1};
+}
 
 // The shape of anything that has one value for each channel.
 inline Dims channel_shape(const Shapes& s) {

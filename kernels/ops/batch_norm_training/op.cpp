@@ -47,7 +47,6 @@ size_t sum_workspace(const Problem& problem, Device device) {
 
 Op backward_op() {
   Op op = {};
-  op.version = 1;
   op.inputs = {{"input", Role::kData, "as for batch_norm"},
                {"grad_output", Role::kData, "like input"},
                {"mean", Role::kWide, "as for batch_norm"},
@@ -55,26 +54,26 @@ Op backward_op() {
                {"weight", Role::kReal, "like mean", 1.0},
                {"bias", Role::kReal, "like mean; read only for the activation", 0.0},
                {"residual", Role::kData, "like input; needed only for the activation", 0.0}};
-  op.attrs = {norm::kPerActivationAttr, norm::kChannelsLastAttr, kActivationAttr};
+  op.attrs = {norm::per_activation_attr(), norm::channels_last_attr(), activation_attr()};
   return op;
 }
 
 }  // namespace
 
 Op describe_batch_norm_moments() {
-  return {"batch_norm_moments",
-          nullptr,
-          1,
-          "The statistics of each channel. Those of no elements are 0.",
-          {{"input", Role::kData, "as for batch_norm"}},
-          {{"mean", Role::kWide, "as for batch_norm"},
-           {"var", Role::kWide, "biased"},
-           {"invstd", Role::kWide, "1 / sqrt(var + eps)"},
-           {"unbiased_var", Role::kWide, "var * M / (M - 1), or var where M is at most 1"}},
-          {norm::kEpsAttr, norm::kPerActivationAttr, norm::kChannelsLastAttr},
-          moments_shapes,
-          sum_workspace,
-          OPGRAFT_KERNELS(batch_norm_moments)};
+  return {
+      .name = "batch_norm_moments",
+      .doc = "The statistics of each channel. Those of no elements are 0.",
+      .inputs = {{"input", Role::kData, "as for batch_norm"}},
+      .outputs = {{"mean", Role::kWide, "as for batch_norm"},
+                  {"var", Role::kWide, "biased"},
+                  {"invstd", Role::kWide, "1 / sqrt(var + eps)"},
+                  {"unbiased_var", Role::kWide, "var * M / (M - 1), or var where M is at most 1"}},
+      .attrs = {norm::eps_attr(), norm::per_activation_attr(), norm::channels_last_attr()},
+      .shapes = moments_shapes,
+      .workspace = sum_workspace,
+      .kernels = OPGRAFT_KERNELS(batch_norm_moments),
+  };
 }
 
 Op describe_batch_norm_backward_sums() {

@@ -25,20 +25,27 @@ size_t workspace(const Problem& problem, Device) {
 }  // namespace
 
 Op describe_box_iou_rotated() {
-  return {"box_iou_rotated",
-          "OpgraftBoxIouRotated",
-          1,
+  return {
+      .name = "box_iou_rotated",
+      .onnx_type = "OpgraftBoxIouRotated",
+      .doc =
           "The intersection of rotated boxes over their union, from 0 to 1. A box with a side that "
           "is not positive, an area below 1e-14 or a value that is not finite overlaps nothing.",
-          {{"boxes1", Role::kData, "[N, 5], as (cx, cy, w, h, radians)"},
-           {"boxes2", Role::kData, "[M, 5]"}},
-          {{"output", Role::kData, "[N, M], or [N, 1] with `aligned`"}},
-          {{"over_first", AttrType::kInt, "1 to divide by the first box's area instead", 0, 1},
-           {"aligned", AttrType::kInt, "1 to pair each box with the one at its index", 0, 1},
-           {"clockwise", AttrType::kInt, "1 if an angle turns x towards y", 0, 1}},
-          shapes,
-          workspace,
-          OPGRAFT_KERNELS(box_iou_rotated)};
+      .inputs = {{.name = "boxes1",
+                  .role = Role::kData,
+                  .doc = "[N, 5], as (cx, cy, w, h, radians)",
+                  .coordinates = true},
+                 {.name = "boxes2", .role = Role::kData, .doc = "[M, 5]", .coordinates = true}},
+      .outputs = {{"output", Role::kData, "[N, M], or [N, 1] with `aligned`"}},
+      .attrs = {{"over_first", AttrType::kInt, "1 to divide by the first box's area instead", 0, 1},
+                {"aligned", AttrType::kInt, "1 to pair each box with the one at its index", 0, 1},
+                {"clockwise", AttrType::kInt, "1 if an angle turns x towards y", 0, 1}},
+      .shapes = shapes,
+      .workspace = workspace,
+      .kernels = OPGRAFT_KERNELS(box_iou_rotated),
+      .precision = Precision::kWide,
+      .max_bodies = 1,
+  };
 }
 
 }  // namespace opgraft

@@ -49,22 +49,33 @@ size_t workspace(const Problem& problem, Device device) {
 Op describe_deform_conv2d() {
   std::vector<Attr> attrs = conv::attrs();
   attrs.push_back({"offset_groups", AttrType::kInt, "G, which divides C", 1, kMaxIntAttr});
-  return {"deform_conv2d",
-          "OpgraftDeformConv2d",
-          1,
+  return {
+      .name = "deform_conv2d",
+      .onnx_type = "OpgraftDeformConv2d",
+      .doc =
           "Convolution in which each tap is a bilinear sample at its usual place plus `offset`, "
           "times `mask`. Outside the image, and at an offset that is not finite, a sample is 0. "
           "A batch has at most 2^30 pixels, and a kernel is at most 1024 high and wide.",
-          {{"input", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
-           {"offset", Role::kReal, "[N, G * kh * kw * 2, Ho, Wo] in both layouts, dy before dx"},
-           {"weight", Role::kData, "[O, C / groups, kh, kw] in both layouts"},
-           {"mask", Role::kReal, "[N, G * kh * kw, Ho, Wo] in both layouts", 1.0},
-           {"bias", Role::kData, "[O]", 0.0}},
-          {{"output", Role::kData, "[N, O, Ho, Wo], or [N, Ho, Wo, O] with `channels_last`"}},
-          attrs,
-          forward_shapes,
-          workspace,
-          OPGRAFT_KERNELS(deform_conv2d)};
+      .inputs = {{"input", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
+                 {.name = "offset",
+                  .role = Role::kReal,
+                  .doc = "[N, G * kh * kw * 2, Ho, Wo] in both layouts, dy before dx",
+                  .coordinates = true},
+                 {"weight", Role::kData, "[O, C / groups, kh, kw] in both layouts"},
+                 {.name = "mask",
+                  .role = Role::kReal,
+                  .doc = "[N, G * kh * kw, Ho, Wo] in both layouts",
+                  .when_absent = 1.0},
+                 {.name = "bias", .role = Role::kData, .doc = "[O]", .when_absent = 0.0}},
+      .outputs = {{"output", Role::kData,
+                   "[N, O, Ho, Wo], or [N, Ho, Wo, O] with `channels_last`"}},
+      .attrs = attrs,
+      .shapes = forward_shapes,
+      .workspace = workspace,
+      .kernels = OPGRAFT_KERNELS(deform_conv2d),
+      .precision = Precision::kNarrow,
+      .max_bodies = 1,
+  };
 }
 
 Op describe_deform_conv2d_backward() {

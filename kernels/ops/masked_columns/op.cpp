@@ -38,42 +38,47 @@ size_t col2im_workspace(const Problem& problem, Device) {
 }  // namespace
 
 Op describe_masked_im2col() {
-  return {"masked_im2col",
-          "OpgraftMaskedIm2col",
-          1,
+  return {
+      .name = "masked_im2col",
+      .onnx_type = "OpgraftMaskedIm2col",
+      .doc =
           "Gathers the patch of each listed output position of a stride-1 convolution: "
           "`columns[(c * kh + i) * kw + j, q] = input[0, c, rows[q] - pad_h + i, cols[q] - pad_w + "
           "j]`, "
           "and 0 in the padding. A position outside that convolution's output is an error in the "
           "CPU kernel, and gives zeros on CUDA and in the body.",
-          {{"input", Role::kData, "[1, C, H, W]"},
-           {"rows", Role::kIndex, "[K]"},
-           {"cols", Role::kIndex, "[K]"}},
-          {{"columns", Role::kData, "[C * kh * kw, K]"}},
-          {{"kernel_shape", AttrType::kInts, "height, width", 1, kMaxKernelSize, 2},
-           {"padding", AttrType::kInts, "height, width", 0, kMaxIntAttr, 2}},
-          im2col_shapes,
-          nullptr,
-          OPGRAFT_KERNELS(masked_im2col)};
+      .inputs = {{"input", Role::kData, "[1, C, H, W]"},
+                 {"rows", Role::kIndex, "[K]"},
+                 {"cols", Role::kIndex, "[K]"}},
+      .outputs = {{"columns", Role::kData, "[C * kh * kw, K]"}},
+      .attrs = {{"kernel_shape", AttrType::kInts, "height, width", 1, kMaxKernelSize, 2},
+                {"padding", AttrType::kInts, "height, width", 0, kMaxIntAttr, 2}},
+      .shapes = im2col_shapes,
+      .kernels = OPGRAFT_KERNELS(masked_im2col),
+      .max_bodies = 1,
+  };
 }
 
 Op describe_masked_col2im() {
   return {
-      "masked_col2im",
-      "OpgraftMaskedCol2im",
-      1,
-      "Places columns in an image of zeros: `output[0, c, rows[q], cols[q]] = columns[c, q]`. "
-      "Of repeated positions the kernels keep the last, and the body any one. A position "
-      "outside the image is an error in the CPU kernel, and is skipped on CUDA and in the body.",
-      {{"columns", Role::kData, "[C, K]"},
-       {"rows", Role::kIndex, "[K]"},
-       {"cols", Role::kIndex, "[K]"},
-       {"grid", Role::kMask, "[H, W]; only its shape is read, so that the size can be dynamic"}},
-      {{"output", Role::kData, "[1, C, H, W]"}},
-      {},
-      col2im_shapes,
-      col2im_workspace,
-      OPGRAFT_KERNELS(masked_col2im)};
+      .name = "masked_col2im",
+      .onnx_type = "OpgraftMaskedCol2im",
+      .doc =
+          "Places columns in an image of zeros: `output[0, c, rows[q], cols[q]] = columns[c, q]`. "
+          "Of repeated positions the kernels keep the last, and the body any one. A position "
+          "outside the image is an error in the CPU kernel, and is skipped on CUDA and in the "
+          "body.",
+      .inputs = {{"columns", Role::kData, "[C, K]"},
+                 {"rows", Role::kIndex, "[K]"},
+                 {"cols", Role::kIndex, "[K]"},
+                 {"grid", Role::kMask,
+                  "[H, W]; only its shape is read, so that the size can be dynamic"}},
+      .outputs = {{"output", Role::kData, "[1, C, H, W]"}},
+      .shapes = col2im_shapes,
+      .workspace = col2im_workspace,
+      .kernels = OPGRAFT_KERNELS(masked_col2im),
+      .max_bodies = 1,
+  };
 }
 
 }  // namespace opgraft

@@ -28,21 +28,26 @@ size_t workspace(const Problem& problem, Device device) {
 }  // namespace
 
 Op describe_masked_conv2d() {
-  return {"masked_conv2d",
-          "OpgraftMaskedConv2d",
-          1,
+  return {
+      .name = "masked_conv2d",
+      .onnx_type = "OpgraftMaskedConv2d",
+      .doc =
           "Convolution plus bias where `mask > 0`, and exactly 0 elsewhere. The mask selects "
           "outputs; inputs are never masked. A batch has at most 2^30 pixels, and a kernel is at "
           "most 1024 high and wide.",
-          {{"input", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
-           {"mask", Role::kMask, "[N or 1, Ho, Wo]"},
-           {"weight", Role::kData, "[O, C / groups, kh, kw] in both layouts"},
-           {"bias", Role::kData, "[O]", 0.0}},
-          {{"output", Role::kData, "[N, O, Ho, Wo], or [N, Ho, Wo, O] with `channels_last`"}},
-          conv::attrs(),
-          shapes,
-          workspace,
-          OPGRAFT_KERNELS(masked_conv2d)};
+      .inputs = {{"input", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
+                 {"mask", Role::kMask, "[N or 1, Ho, Wo]"},
+                 {"weight", Role::kData, "[O, C / groups, kh, kw] in both layouts"},
+                 {.name = "bias", .role = Role::kData, .doc = "[O]", .when_absent = 0.0}},
+      .outputs = {{"output", Role::kData,
+                   "[N, O, Ho, Wo], or [N, Ho, Wo, O] with `channels_last`"}},
+      .attrs = conv::attrs(),
+      .shapes = shapes,
+      .workspace = workspace,
+      .kernels = OPGRAFT_KERNELS(masked_conv2d),
+      .precision = Precision::kNarrow,
+      .max_bodies = 1,
+  };
 }
 
 }  // namespace opgraft

@@ -36,23 +36,28 @@ size_t workspace(const Problem& problem, Device device) {
 }  // namespace
 
 Op describe_ms_deform_attn() {
-  return {"ms_deform_attn",
-          "OpgraftMSDeformAttn",
-          1,
+  return {
+      .name = "ms_deform_attn",
+      .onnx_type = "OpgraftMSDeformAttn",
+      .doc =
           "Sums `attention_weights` times bilinear samples of each level at "
           "`(x * W - 0.5, y * H - 0.5)`. Outside a level, and at a location that is not finite, "
           "a sample is 0. Levels that do not add up to S, or do not lie inside it, are an error on "
           "the CPU; on CUDA and in the body, a level that does not lie inside is skipped.",
-          {{"value", Role::kData, "[B, S, heads, D]"},
-           {"spatial_shapes", Role::kIndex, "[L, 2], as (H, W)"},
-           {"level_start_index", Role::kIndex, "[L], along S"},
-           {"sampling_locations", Role::kReal, "[B, Q, heads, L, P, 2], as (x, y) from 0 to 1"},
-           {"attention_weights", Role::kReal, "[B, Q, heads, L, P]"}},
-          {{"output", Role::kData, "[B, Q, heads * D]"}},
-          {},
-          forward_shapes,
-          workspace,
-          OPGRAFT_KERNELS(ms_deform_attn)};
+      .inputs = {{"value", Role::kData, "[B, S, heads, D]"},
+                 {"spatial_shapes", Role::kIndex, "[L, 2], as (H, W)"},
+                 {"level_start_index", Role::kIndex, "[L], along S"},
+                 {.name = "sampling_locations",
+                  .role = Role::kReal,
+                  .doc = "[B, Q, heads, L, P, 2], as (x, y) from 0 to 1",
+                  .coordinates = true},
+                 {"attention_weights", Role::kReal, "[B, Q, heads, L, P]"}},
+      .outputs = {{"output", Role::kData, "[B, Q, heads * D]"}},
+      .shapes = forward_shapes,
+      .workspace = workspace,
+      .kernels = OPGRAFT_KERNELS(ms_deform_attn),
+      .max_bodies = 1,
+  };
 }
 
 Op describe_ms_deform_attn_backward() {

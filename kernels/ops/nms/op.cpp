@@ -34,24 +34,33 @@ size_t workspace(const Problem& problem, Device device) {
 
 Op describe_nms_padded() {
   return {
-      "nms_padded",
-      "OpgraftNms",
-      1,
-      "Non-maximum suppression in each image. By falling score, then rising index, a box is "
-      "kept unless its IoU with a kept box of the same label is above `iou_threshold`. A box "
-      "that is empty, inverted or not finite overlaps nothing. An image has at most 2^20 boxes.",
-      {{"boxes", Role::kData, "[B, N, 4], as (x1, y1, x2, y2)"},
-       {"scores", Role::kReal, "[B, N]"},
-       {"labels", Role::kIndex, "[B, N]", 0.0}},
-      {{"indices", Role::kLong, "[B, max_output]: the kept boxes in order, then -1"},
-       {"count", Role::kLong, "[B]"}},
-      {{"iou_threshold", AttrType::kFloat, "at least 0", 0, INFINITY},
-       {"score_threshold", AttrType::kFloat, "a score below this, or NaN, is dropped", -INFINITY,
-        INFINITY},
-       {"max_output", AttrType::kInt, "the most boxes to keep, or -1 for N", -1, kMaxBoxes}},
-      shapes<AlignedBox<float>>,
-      workspace<AlignedBox<float>>,
-      OPGRAFT_KERNELS(nms_padded)};
+      .name = "nms_padded",
+      .onnx_type = "OpgraftNms",
+      .doc =
+          "Non-maximum suppression in each image. By falling score, then rising index, a box is "
+          "kept unless its IoU with a kept box of the same label is above `iou_threshold`. A box "
+          "that is empty, inverted or not finite overlaps nothing. An image has at most 2^20 "
+          "boxes.",
+      .inputs = {{.name = "boxes",
+                  .role = Role::kData,
+                  .doc = "[B, N, 4], as (x1, y1, x2, y2)",
+                  .coordinates = true},
+                 {.name = "scores", .role = Role::kReal, .doc = "[B, N]", .coordinates = true},
+                 {.name = "labels", .role = Role::kIndex, .doc = "[B, N]", .when_absent = 0.0}},
+      .outputs = {{"indices", Role::kLong, "[B, max_output]: the kept boxes in order, then -1"},
+                  {.name = "count", .role = Role::kLong, .doc = "[B]", .count = true}},
+      .attrs = {{"iou_threshold", AttrType::kFloat, "at least 0", 0, INFINITY},
+                {"score_threshold", AttrType::kFloat, "a score below this, or NaN, is dropped",
+                 -INFINITY, INFINITY},
+                {"max_output", AttrType::kInt, "the most boxes to keep, or -1 for N", -1,
+                 kMaxBoxes}},
+      .shapes = shapes<AlignedBox<float>>,
+      .workspace = workspace<AlignedBox<float>>,
+      .kernels = OPGRAFT_KERNELS(nms_padded),
+      .precision = Precision::kWide,
+      .rows = Rows::kMixedAlongSecondAxis,
+      .max_bodies = 1,
+  };
 }
 
 Op describe_nms_rotated_padded() {

@@ -36,23 +36,26 @@ size_t backward_workspace(const Problem& problem, Device device) {
 }  // namespace
 
 Op describe_temporal_interlace() {
-  return {"temporal_interlace",
-          "OpgraftTemporalInterlace",
-          1,
+  return {
+      .name = "temporal_interlace",
+      .onnx_type = "OpgraftTemporalInterlace",
+      .doc =
           "Shifts each group of channels along time by a fraction of a frame, and gates it: "
           "`output[t] = gate[t] * ((1 - f) * input[t - k] + f * input[t - k - 1])` with "
           "`k = floor(offset)` and `f = offset - k`. Frames outside the clip are 0. An offset that "
           "is not finite gives NaN.",
+      .inputs =
           {{"input", Role::kData, "[N, T, C, HW]"},
-           {"offset", Role::kReal, "[N, G], in frames"},
+           {.name = "offset", .role = Role::kReal, .doc = "[N, G], in frames", .coordinates = true},
            {"gate", Role::kReal, "[N, T, G]"}},
-          {{"output", Role::kData, "[N, T, C, HW]"}},
-          {{"channels", AttrType::kInt,
-            "how many leading channels the G groups cover, or 0 for all; the rest are copied", 0,
-            kMaxIntAttr}},
-          forward_shapes,
-          nullptr,
-          OPGRAFT_KERNELS(temporal_interlace)};
+      .outputs = {{"output", Role::kData, "[N, T, C, HW]"}},
+      .attrs = {{"channels", AttrType::kInt,
+                 "how many leading channels the G groups cover, or 0 for all; the rest are copied",
+                 0, kMaxIntAttr}},
+      .shapes = forward_shapes,
+      .kernels = OPGRAFT_KERNELS(temporal_interlace),
+      .max_bodies = 1,
+  };
 }
 
 Op describe_temporal_interlace_backward() {

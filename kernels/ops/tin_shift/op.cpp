@@ -18,19 +18,20 @@ void shapes(Shapes& s) {
 
 Op describe_tin_shift() {
   return {
-      "tin_shift",
-      "OpgraftTinShift",
-      1,
-      "Moves each group of channels along time: `output[n, t, c] = input[n, t - shift[n, g], c]` "
-      "with `g = c // (C / G)`, and 0 where that frame is outside the clip. N * T * G is below "
-      "2^31.",
-      {{"input", Role::kData, "[N, T, C, HW]"},
-       {"shift", Role::kIndex, "[N, G]; G divides C; positive moves content later"}},
-      {{"output", Role::kData, "[N, T, C, HW]"}},
-      {},
-      shapes,
-      nullptr,
-      OPGRAFT_KERNELS(tin_shift)};
+      .name = "tin_shift",
+      .onnx_type = "OpgraftTinShift",
+      .doc =
+          "Moves each group of channels along time: `output[n, t, c] = input[n, t - shift[n, g], "
+          "c]` "
+          "with `g = c // (C / G)`, and 0 where that frame is outside the clip. N * T * G is below "
+          "2^31.",
+      .inputs = {{"input", Role::kData, "[N, T, C, HW]"},
+                 {"shift", Role::kIndex, "[N, G]; G divides C; positive moves content later"}},
+      .outputs = {{"output", Role::kData, "[N, T, C, HW]"}},
+      .shapes = shapes,
+      .kernels = OPGRAFT_KERNELS(tin_shift),
+      .max_bodies = 1,
+  };
 }
 
 }  // namespace opgraft

@@ -7,7 +7,9 @@ from importlib.machinery import BuiltinImporter, ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from ..._errors import OpgraftError, UnavailableError, summary
+from ..._errors import OpgraftError, UnavailableError, require_module, summary
+from ..._native import library
+from ..._registry import built_in_parts
 
 __all__ = ["install"]
 
@@ -16,6 +18,13 @@ _NAME = "mmcv._ext"
 
 class _Extension(ModuleType):
     """mmcv checks at import that every function exists, so the others raise only when called."""
+
+    # Training scripts log these two as they start.
+    def get_compiler_version(self) -> str:
+        return "opgraft"
+
+    def get_compiling_cuda_version(self) -> str:
+        return library().cuda or "not available"
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
         if name.startswith("__"):
@@ -37,8 +46,7 @@ def install() -> None:
         raise OpgraftError(
             f"a compiled {_NAME} is already loaded; call install() before importing mmcv.ops"
         )
-    from . import _detection, _functions
-
+    require_module("torch", "export")
     try:
         package: Any = import_module("mmcv")
     except ImportError as error:
@@ -47,6 +55,6 @@ def install() -> None:
         ) from error
     extension = _Extension(_NAME)
     extension.__spec__ = ModuleSpec(_NAME, BuiltinImporter)  # type: ignore[arg-type]  # mmengine asks for a loader
-    for function in _functions.FUNCTIONS + _detection.FUNCTIONS:
+    for function in (each for part in built_in_parts("mmcv") for each in part.FUNCTIONS):
         setattr(extension, function.__name__, function)
     sys.modules[_NAME] = package._ext = extension

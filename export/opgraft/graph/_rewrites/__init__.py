@@ -1,23 +1,27 @@
 """Finds our operators, and norms to fold, in ordinary PyTorch.
 
-A rule is a module with `NAME` and `apply(graph)`. It matches by what the graph computes, and makes
-one pass over it. It works on each place inside `graph.attempt`, so that an error costs only that
-place.
+A rule is an operator's `rewrite` module, with `NAME`, `ORDER` and `apply(graph)`. It matches by
+what the graph computes, and makes one pass over it. It works on each place inside `graph.attempt`,
+so that an error costs only that place.
 """
 
 import copy
 from collections.abc import Collection
+from types import ModuleType
+from typing import Any
 
 from torch import fx
 from torch.export import ExportedProgram
 
-from .._capture import sizes_of_one_stay_dynamic
+from ... import ops  # noqa: F401  (registers the operators that rules emit)
+from ..._registry import built_in_parts
+from ..._torch.exporting import sizes_of_one_stay_dynamic
 from .._report import Finding
-from . import deformable_attention, interlace, masked_conv, norms, temporal_shift, torchvision_ops
 from ._graph import MADE_BY, Graph, failure, module_of
 
-# Norms come first: a folded one leaves a convolution that a mask may then select from.
-RULES = [norms, interlace, temporal_shift, masked_conv, deformable_attention, torchvision_ops]
+
+def all_rules() -> list[ModuleType]:
+    return sorted(built_in_parts("rewrite"), key=lambda rule: rule.ORDER)
 
 
 def with_own_constants(program: ExportedProgram) -> ExportedProgram:
@@ -44,14 +48,15 @@ def _copy_of(graph: fx.Graph) -> fx.Graph:
 
 
 def rewrite(
-    program: ExportedProgram, only: Collection[str] | None = None
+    program: ExportedProgram, only: Collection[str] | None = None, kept: Collection[Any] = ()
 ) -> tuple[list[Finding], list[Finding]]:
     """Edits a functional program in place. Gives the rewrites and the near misses.
 
-    `only` names the rules to apply, by default all. A rule that raises is a near miss: the program
-    is put back as it was, and the other rules are applied without it.
+    `only` names the rules to apply, by default all. No call of an operator in `kept` is
+    replaced. A rule that raises is a near miss: the program is put back as it was, and the other
+    rules are applied without it.
     """
-    rules = {rule.NAME: rule for rule in RULES if only is None or rule.NAME in only}
+    rules = [rule for rule in all_rules() if only is None or rule.NAME in only]
     signature = program.graph_signature
     failures: list[Finding] = []
     while rules:
@@ -59,9 +64,9 @@ def rewrite(
         running = None
         try:
             with sizes_of_one_stay_dynamic():
-                graph = Graph(program)
-                for running, rule in rules.items():
-                    graph.rule = running
+                graph = Graph(program, kept)
+                for rule in rules:
+                    graph.rule = running = rule.NAME
                     rule.apply(graph)
                     graph.prune()
                     graph.check()
@@ -71,9 +76,9 @@ def rewrite(
         except Exception as error:
             program.graph_module.graph = nodes
             signature.input_specs, signature.output_specs = specs.input_specs, specs.output_specs
-            for name in [running] if running else list(rules):
-                failures.append(Finding(name, "", failure(error)))
-                del rules[name]
+            blamed = [running] if running else list(dict.fromkeys(rule.NAME for rule in rules))
+            failures += [Finding(name, "", failure(error)) for name in blamed]
+            rules = [rule for rule in rules if rule.NAME not in blamed]
     return [], failures
 
 

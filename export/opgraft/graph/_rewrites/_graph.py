@@ -3,7 +3,7 @@
 import itertools
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -97,7 +97,8 @@ def _copied_whole(node: Node) -> Node | None:
 
 
 class Graph:
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, kept: Collection[Any] = ()) -> None:
+        self._kept = kept
         self.rule = ""
         self.rewrites: list[Finding] = []
         self.near_misses: list[Finding] = []
@@ -237,10 +238,20 @@ class Graph:
                     return self.builder(before)(aten.sym_size.int, node, axis)
         raise LookupError(f"no node before {before} has the size {size}")
 
+    def _kept_only_by(self, old: Node, new: Node) -> list[Node]:
+        """The calls of kept operators that would go if `new` took the place of `old`."""
+        gone = {old}
+        for node in reversed(self.nodes()):
+            if node is not new and node.users and gone.issuperset(users(node) or node.users):
+                gone.add(node)
+        return [node for node in gone if node.target in self._kept or kind(node) in self._kept]
+
     def replace(self, old: Node, new: Node, what: str, module: Node | None = None) -> None:
         before, after = value(old), value(new)
         if (before.dtype, before.dim()) != (after.dtype, after.dim()):
             raise Miss("our node's result would differ in dtype or rank")
+        if self._kept and (lost := self._kept_only_by(old, new)):
+            raise Miss(f"custom_translation_table has its own form for {lost[0].target}")
         self._redirect(old, new)
         self.rewrites.append(Finding(self.rule, module_of(module or old), what))
         new.meta[MADE_BY] = self.rewrites[-1]

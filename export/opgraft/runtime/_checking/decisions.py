@@ -6,8 +6,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from ..._native import DOMAIN
-from .._model import subgraphs
+from ..._onnx.model import our_domains, subgraphs
 from .skeleton import FLOATS, Skeleton
 
 STEPS = ("Floor", "Ceil", "Round", "Sign")
@@ -50,9 +49,9 @@ class Decision:
 
 def decisions_in(skeleton: Skeleton) -> list[Decision]:
     """Those of the main graph: a node that makes integers or booleans of reals, or that rounds."""
-    types, found = skeleton.types, []
+    types, domains, found = skeleton.types, ("", *our_domains(skeleton.model)), []
     for node in skeleton.model.graph.node:
-        if node.domain not in ("", DOMAIN) or node.op_type in _INDIFFERENT or subgraphs(node):
+        if node.domain not in domains or node.op_type in _INDIFFERENT or subgraphs(node):
             continue
         if not all(name in types for name in node.output if name):
             continue
@@ -140,4 +139,4 @@ def steerable(skeleton: Skeleton, decisions: list[Decision]) -> Skeleton | None:
             copy.add(by_output[node.output[0]])
         else:
             copy.model.graph.node.append(node)
-    return Skeleton(copy.model, skeleton.folder)
+    return skeleton.edited(copy.model)

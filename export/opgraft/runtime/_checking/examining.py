@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..._errors import OpgraftError
+from ..._onnx.model import our_nodes
+from ..._onnx.tensors import spell
 from .._cuda import Gpu
-from .._model import our_nodes
-from .._runner import Runner, spell
+from .._runner import Runner
 from .decisions import decisions_in
 from .fingerprints import Fingerprint
 from .following import Guide, Recorded
@@ -61,8 +62,8 @@ class Outcome:
 class File:
     """An ONNX file, with the float32 copies that judging it takes."""
 
-    def __init__(self, path: Path, scratch: Path) -> None:
-        self.skeleton = Skeleton.read(path, scratch)
+    def __init__(self, path: Path, scratch: Path, libraries: Sequence[Path]) -> None:
+        self.skeleton = Skeleton.read(path, scratch, libraries)
         self.dtype = narrowest(self.skeleton.model)
 
     @functools.cached_property

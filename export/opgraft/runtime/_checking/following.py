@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._compare import difference
+from ..._onnx.compare import difference
 from .decisions import Decision, decisions_in, steerable
 from .margins import toward
 from .sessions import Arrays, Choice, Executable, run_as

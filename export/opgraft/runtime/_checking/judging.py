@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..._errors import OpgraftError
-from .._compare import first_difference
+from ..._onnx.compare import first_difference
 from .decisions import decisions_in
 from .following import Guide, follow
 from .margins import count_outliers

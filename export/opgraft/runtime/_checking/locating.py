@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._compare import past_tolerance
+from ..._onnx.compare import past_tolerance
 from .fingerprints import Fingerprint, agrees, distance
 from .skeleton import Skeleton
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
-from .._model import graphs, tensors
+from ..._onnx.model import graphs, tensors
 from .skeleton import Skeleton, element_types, store, weights_file
 
 _NARROW = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
@@ -66,7 +66,7 @@ def widened(skeleton: Skeleton) -> Skeleton:
         for attr in (attr for node in graph.node for attr in node.attribute):
             if attr.name in _TYPE_ATTRIBUTES and attr.i in _NARROW:
                 attr.i = TensorProto.FLOAT
-    return Skeleton(model, skeleton.folder)
+    return skeleton.edited(model)
 
 
 def _peak(name: str) -> list[onnx.NodeProto]:
@@ -109,7 +109,7 @@ def rounded(original: Skeleton, wide: Skeleton) -> Skeleton:
     pairs = list(zip(graphs(model.graph), graphs(original.model.graph), strict=True))
     for graph, source in reversed(pairs):  # rebuilding a graph copies those inside it
         _round_results(graph, element_types(source), with_peaks=graph is pairs[0][0])
-    return Skeleton(model, wide.folder)
+    return wide.edited(model)
 
 
 def first_overflow(original: Skeleton, results: Mapping[str, Any]) -> tuple[str, str] | None:

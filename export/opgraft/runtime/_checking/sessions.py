@@ -102,7 +102,14 @@ class Executable:
 
 def as_deployed(skeleton: Skeleton, kernels: str, gpu: Gpu | None) -> Executable:
     def open_session(each: Skeleton, _: Arrays) -> Runner:
-        return OnnxRunner(each.copy_model(), gpu, kernels, tf32=False, folder=each.folder)
+        return OnnxRunner(
+            each.copy_model(),
+            gpu,
+            kernels,
+            tf32=False,
+            folder=each.folder,
+            libraries=each.libraries,
+        )
 
     return Executable(skeleton, open_session)
 
@@ -111,6 +118,12 @@ def as_written(skeleton: Skeleton, kernels: str = "none") -> Executable:
     """On the CPU, node by node, with no optimisation."""
 
     def open_session(each: Skeleton, _: Arrays) -> Runner:
-        return OnnxRunner(each.copy_model(), kernels=kernels, folder=each.folder, optimise=False)
+        return OnnxRunner(
+            each.copy_model(),
+            kernels=kernels,
+            folder=each.folder,
+            optimise=False,
+            libraries=each.libraries,
+        )
 
     return Executable(skeleton, open_session)

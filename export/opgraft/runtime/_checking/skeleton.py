@@ -13,8 +13,7 @@ from typing import IO
 import onnx
 from onnx import TensorProto, external_data_helper, helper, inliner, numpy_helper
 
-from ..._native import DOMAIN
-from .._model import SCOPES, graphs, module_of, read_model, subgraphs, tensors
+from ..._onnx.model import SCOPES, graphs, module_of, our_domains, read_model, subgraphs, tensors
 
 FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _SMALL_TENSOR = 256  # elements; shape inference reads these, so they stay in the graph
@@ -108,20 +107,24 @@ def _declare_types(model: onnx.ModelProto) -> None:
 
 
 class Skeleton:
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
-        """The model is never changed. Its external weights are in `folder`."""
-        self.model, self.folder = model, folder
+    def __init__(self, model: onnx.ModelProto, folder: Path, libraries: Sequence[Path]) -> None:
+        """The model is never changed. Its weights are in `folder`, and it needs the `libraries`."""
+        self.model, self.folder, self.libraries = model, folder, libraries
+
+    def edited(self, model: onnx.ModelProto) -> "Skeleton":
+        return Skeleton(model, self.folder, self.libraries)
 
     @classmethod
-    def read(cls, path: Path, folder: Path) -> "Skeleton":
+    def read(cls, path: Path, folder: Path, libraries: Sequence[Path] = ()) -> "Skeleton":
         # Protobuf frees a message's memory only with the whole of it, hence the second parse.
         model = onnx.load_model_from_string(_without_weights(path, folder))
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc would keep the freed weights, up to 64 MiB of them
-        if others := [(f.domain, f.name) for f in model.functions if f.domain != DOMAIN]:
+        ours = our_domains(model)
+        if others := [(f.domain, f.name) for f in model.functions if f.domain not in ours]:
             model = inliner.inline_selected_functions(model, others)
         _declare_types(model)
-        return cls(model, folder)
+        return cls(model, folder, libraries)
 
     def copy_model(self) -> onnx.ModelProto:
         model = onnx.ModelProto()
@@ -168,4 +171,4 @@ class Skeleton:
                 model.graph.output.append(
                     helper.make_tensor_value_info(output, self.types[name], None)
                 )
-        return Skeleton(model, self.folder), outputs
+        return self.edited(model), outputs

@@ -1,0 +1,23 @@
+# What `find_package(opgraft)` gives: the function opgraft_add_operators, and these options.
+option(OPGRAFT_CUDA "Build the CUDA kernels where nvcc is found" ON)
+option(OPGRAFT_REQUIRE_CUDA "Fail where nvcc is not found" OFF)
+option(OPGRAFT_TEST_LIBRARIES "Also build the libraries that opgraft.testing needs" ON)
+option(OPGRAFT_WERROR "Treat compiler warnings as errors" OFF)
+
+get_filename_component(OPGRAFT_ROOT "${CMAKE_CURRENT_LIST_DIR}" DIRECTORY)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${OPGRAFT_WERROR})
+
+include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Headers.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Registry.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake")

@@ -1,0 +1,1 @@
+"""ONNX files and their nodes: what export, the runners and the server share."""

@@ -1,0 +1,129 @@
+"""Each node's body: a function that says in standard operators what the node computes.
+
+A body is an onnxscript function in the operator's `body` module, or else is traced from its PyTorch
+reference. A scripted one must hold from opset 18 on, for every dtype and rank. It may branch only
+on whether an integer attribute equals a constant, so that inlining can resolve the branch.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from .._errors import InputError
+from .._libraries import PACKAGE
+from .._native import Op
+from .._registry import part
+from .model import EXTENSIONS
+from .scripts import constants_as_tensors, standalone
+
+LEAST_IR_VERSION = 10
+
+# TensorRT's parser prefers the body to a loaded plugin unless the node names the plugin.
+_PLUGIN_ATTRS = ("plugin_namespace", "plugin_version")
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a traced body depends on: one node's input shapes, dynamic axes and attributes."""
+
+    shapes: Sequence[Sequence[int]]
+    dynamic: Sequence[Collection[int]]
+    attrs: Sequence[Any]
+
+
+def node_attributes(op: Op, values: Sequence[Any]) -> dict[str, Any]:
+    """A node's attributes, from values in the descriptor's order."""
+    attrs: dict[str, Any] = {}
+    for attr, value in zip(op.attrs, values, strict=True):
+        kind = float if attr.is_real else int
+        attrs[attr.name] = list(map(kind, value)) if attr.is_list else kind(value)
+    return attrs | dict(zip(_PLUGIN_ATTRS, (op.library.domain, str(op.version)), strict=True))
+
+
+def least_opset(dtype: str) -> int:
+    """Convolution and pooling took bfloat16 only from opset 22."""
+    return 22 if dtype == "bfloat16" else 18
+
+
+def metadata_for(ops: Iterable[Op]) -> dict[str, str]:
+    """What a file with these operators has to say of their extensions."""
+    used = (op.library for op in ops if op.library.package != PACKAGE)
+    packages = {library.domain: library.package for library in used}
+    return {EXTENSIONS: json.dumps(packages, sort_keys=True)} if packages else {}
+
+
+def _scripted(op: Op, script: Any) -> onnx.FunctionProto:
+    source = standalone(script)
+    known = {attr.name for attr in op.attrs}
+    if op.inputs[-1].is_list or source.attribute_proto or not known.issuperset(source.attribute):
+        raise InputError(
+            f"{op.name}: a scripted body takes no list of inputs, and only the descriptor's "
+            "attributes, with no defaults"
+        )
+    if (len(source.input), len(source.output)) != (len(op.inputs), len(op.outputs)):
+        raise InputError(
+            f"{op.name}: expected its body to have the descriptor's inputs and outputs"
+        )
+    return source
+
+
+def body(op: Op, opset: int, use: Use | None = None) -> onnx.FunctionProto:
+    """It has the operator's first node type. Only a scripted body needs no `use`."""
+    if script := getattr(part(op, "body"), op.name, None):
+        source = _scripted(op, script)
+    else:
+        source = import_module(f"{PACKAGE}._torch.traced_body").trace(op, opset, use)
+    function = helper.make_function(
+        op.library.domain,
+        op.node_types[0],
+        source.input,
+        source.output,
+        source.node,
+        [helper.make_opsetid("", opset)],
+        [*(attr.name for attr in op.attrs), *_PLUGIN_ATTRS],
+    )
+    constants_as_tensors(function)
+    return function
+
+
+class Bodies:
+    """Those of one file. Nodes of one operator have one type if their bodies are the same."""
+
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._variants: dict[Op, list[onnx.FunctionProto]] = {}
+
+    def node_type(self, op: Op, use: Use | None = None) -> str:
+        for other in self._variants:
+            if other is not op and not set(other.node_types).isdisjoint(op.node_types):
+                raise InputError(
+                    f"{other.library.package} and {op.library.package} both have a node type "
+                    f"{op.node_types[0]}, which TensorRT cannot tell apart in one file; give one "
+                    "another onnx_type"
+                )
+        variants, function = self._variants.setdefault(op, []), body(op, self._opset, use)
+        if function not in variants:
+            variants.append(function)
+        if len(variants) > len(op.node_types):
+            raise InputError(
+                f"the model calls {op.name} in more than {len(op.node_types)} ways that each need "
+                "a body of their own; raise max_bodies in its descriptor"
+            )
+        return op.node_types[variants.index(function)]
+
+    def functions(self) -> list[onnx.FunctionProto]:
+        named = []
+        for op, variants in self._variants.items():
+            for node_type, variant in zip(op.node_types, variants, strict=False):
+                named.append(function := onnx.FunctionProto())
+                function.CopyFrom(variant)
+                function.name = node_type
+        return sorted(named, key=lambda function: function.name)
+
+    def metadata(self) -> dict[str, str]:
+        return metadata_for(self._variants)

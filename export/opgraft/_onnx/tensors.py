@@ -1,0 +1,24 @@
+"""How inputs and outputs are described."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A dynamic dimension is a string, and an unknown rank is None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.shape is None else spell(self.shape)
+        return f"{self.name}: {self.dtype} {shape}"
+
+
+def spell(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

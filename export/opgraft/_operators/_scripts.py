@@ -1,0 +1,93 @@
+"""The parts that several operators' bodies and converters share."""
+
+from onnx import TensorProto
+from onnxscript import opset18 as op
+from onnxscript import script
+from onnxscript.onnx_types import TensorType as Tensor
+
+FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+LARGEST = 3.4028234e38  # in float32
+
+
+@script()
+def real(x: Tensor) -> Tensor:
+    return op.Cast(x, to=FLOAT)
+
+
+@script()
+def dim(x: Tensor, axis: int) -> Tensor:
+    """One size, with the shape [1], so that it can be joined to others."""
+    return op.Gather(op.Shape(x), op.Reshape(axis, [1]))
+
+
+@script()
+def count_to(size: Tensor) -> Tensor:
+    return op.Range(0, op.Squeeze(size, [0]), 1)
+
+
+@script()
+def zero_bias(weight: Tensor) -> Tensor:
+    return op.CastLike(op.Expand(0.0, dim(weight, 0)), weight)
+
+
+@script()
+def channels_as_given(planes: Tensor, channels_last: int) -> Tensor:
+    if channels_last == 0:
+        images = op.Identity(planes)
+    else:
+        images = op.Transpose(planes, perm=[0, 2, 3, 1])
+    return images
+
+
+@script()
+def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pixel before, the weight of the one after, and whether each of the two is inside."""
+    near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
+    whole = op.Floor(near)
+    before = op.Cast(whole, to=INT64)
+    return (
+        before,
+        near - whole,
+        (before >= 0) & (before < size),
+        (before >= -1) & (before + 1 < size),
+    )
+
+
+@script()
+def _weighted_rows(
+    padded: Tensor, spare: Tensor, row: Tensor, inside: Tensor, weight: Tensor
+) -> Tensor:
+    return op.Gather(padded, op.Where(inside, row, spare)) * op.Unsqueeze(weight, [-1])
+
+
+@script()
+def bilinear(
+    table: Tensor,
+    first: Tensor,
+    step: Tensor,
+    y: Tensor,
+    x: Tensor,
+    h: Tensor,
+    w: Tensor,
+    scale: Tensor,
+) -> Tensor:
+    """`scale` times the samples at (y, x), in float32, with the table's columns as a last axis.
+
+    Pixel p of an h by w image is row `first + p * step` of the table. The samples are gathered,
+    which every runtime builds for sizes that are known only at run time.
+    """
+    padded = op.Pad(real(table), [0, 0, 1, 0])
+    spare = dim(table, 0)
+    row, down, has_top, has_bottom = _neighbours(y, h)
+    column, across, has_left, has_right = _neighbours(x, w)
+    top = first + (row * w + column) * step
+    bottom = top + w * step
+    of_top = real(scale) * (1.0 - down)
+    of_bottom = real(scale) * down
+    of_left = 1.0 - across
+    return (
+        _weighted_rows(padded, spare, top, has_top & has_left, of_top * of_left)
+        + _weighted_rows(padded, spare, top + step, has_top & has_right, of_top * across)
+        + _weighted_rows(padded, spare, bottom, has_bottom & has_left, of_bottom * of_left)
+        + _weighted_rows(padded, spare, bottom + step, has_bottom & has_right, of_bottom * across)
+    )

@@ -1,0 +1,33 @@
+"""mmcv's node, as ours."""
+
+from onnxscript import opset18 as op
+from onnxscript import script
+from onnxscript.onnx_types import TensorType as Tensor
+
+from ...graph._replacement import Replacement
+from .._scripts import real
+
+
+@script()
+def _filled_like(x: Tensor, value: float) -> Tensor:
+    return op.Expand(value, op.Shape(x))
+
+
+def _sync_batch_norm(new: Replacement) -> list[str]:
+    """mmcv writes this node in training mode. A deployed model wants the running statistics."""
+    input, mean, var = new.required("an input", "running statistics", "running statistics")
+    weight = new.optional(3) or new.result(_filled_like, mean, value=1.0)
+    bias = new.optional(4) or new.result(_filled_like, mean, value=0.0)
+    new.note = "SyncBatchNorm now uses its running statistics"
+    return new.ours(
+        "batch_norm",
+        input,
+        *(new.result(real, each) for each in (mean, var, weight, bias)),
+        eps=new.number("eps", 1e-5),
+        per_activation=0,
+        channels_last=0,
+        activation="none",
+    )
+
+
+CONVERTERS = {"MMCVSyncBatchNorm": _sync_batch_norm}

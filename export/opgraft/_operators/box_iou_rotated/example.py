@@ -1,0 +1,8 @@
+from numpy.random import RandomState
+
+from .._examples import Example, rotated_boxes
+
+
+def box_iou_rotated(random: RandomState) -> Example:
+    boxes = [rotated_boxes(random, 19), rotated_boxes(random, 37)]
+    return boxes, {"over_first": 0, "aligned": 0, "clockwise": 1}

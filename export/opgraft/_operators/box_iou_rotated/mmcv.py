@@ -1,0 +1,16 @@
+"""mmcv's compiled functions, with its argument order and keywords."""
+
+from torch import Tensor
+
+from ...compat.mmcv._outputs import fill
+from . import function
+
+
+def box_iou_rotated(
+    boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
+) -> None:
+    overlaps = function.box_iou_rotated(boxes1, boxes2, "iof" if mode_flag else "iou", aligned)
+    fill("ious", ious, overlaps.flatten() if ious.dim() == 1 else overlaps)
+
+
+FUNCTIONS = [box_iou_rotated]

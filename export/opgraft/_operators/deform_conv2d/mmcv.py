@@ -1,0 +1,186 @@
+"""mmcv's compiled functions, with its argument order and keywords.
+
+The buffers and `im2col_step` that it passes go unused, and kernel sizes come from the weight.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch.arguments import wide
+from ...compat.mmcv._outputs import fill
+from . import function
+
+
+class _Numbers:
+    """The numbers that follow a convolution's tensors, whether given by place or by name."""
+
+    def __init__(self, names: str, by_place: tuple[int, ...], by_name: dict[str, int]) -> None:
+        self.given = dict(zip(names.split(), by_place, strict=False)) | by_name
+        values = [self.given[name] for name in names.split()[2:10]]
+        order = -1 if names.startswith("kW") else 1
+        strides, pads, dilations = (values[i : i + 2][::order] for i in (0, 2, 4))
+        self.settings = {
+            "strides": strides,
+            "pads": pads * 2,
+            "dilations": dilations,
+            "groups": values[6],
+            "offset_groups": values[7],
+        }
+
+
+_PLAIN = "kW kH dW dH padW padH dilationW dilationH group deformable_group scale"
+_MODULATED = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group "
+_MODULATED += "deformable_group with_bias"
+
+
+def _convolve(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    settings: dict[str, Any],
+) -> Tensor:
+    """In the dtype that mmcv has chosen, even under autocast."""
+    with torch.autocast(input.device.type, enabled=False):
+        output: Tensor = function.convolve(
+            input, offset, weight, mask, bias, channels_last=0, **settings
+        )
+    return output
+
+
+def _on_the_border(offset: Tensor, weight: Tensor, settings: dict[str, Any]) -> Tensor:
+    """Which offsets belong to a sample at exactly row -1 or column -1."""
+    strides, pads, dilations = (settings[name] for name in ("strides", "pads", "dilations"))
+    moves = offset.unflatten(1, (-1, *weight.shape[2:], 2))  # [N, G, kh, kw, 2, Ho, Wo]
+
+    def to_border(axis: int) -> Tensor:
+        """The offset that takes each tap at each output there."""
+        taps = torch.arange(weight.shape[2 + axis], device=offset.device) * dilations[axis]
+        cells = torch.arange(offset.shape[2 + axis], device=offset.device) * strides[axis]
+        return torch.sub(pads[axis] - 1 - taps[:, None], cells)
+
+    def reaches(axis: int, border: Tensor) -> Tensor:
+        return torch.eq(moves.select(4, axis).to(wide(offset.dtype)), border)
+
+    found = reaches(0, to_border(0)[:, None, :, None]) | reaches(1, to_border(1)[:, None])
+    return found.unsqueeze(4).expand_as(moves).flatten(1, 4)
+
+
+def _gradients(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    grad: Tensor,
+    settings: dict[str, Any],
+) -> list[Tensor]:
+    grad_input, grad_offset, *rest = function.gradients(
+        input.movedim(1, -1), offset, weight, mask, grad.movedim(1, -1), **settings
+    )
+    # There mmcv takes the slope outside the image, and our kernel, as torchvision's, that inside.
+    grad_offset = grad_offset.masked_fill(_on_the_border(offset, weight, settings), 0)
+    return [grad_input.movedim(-1, 1), grad_offset, *rest]
+
+
+def deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    output: Tensor,
+    columns: Tensor,
+    ones: Tensor,
+    *numbers: int,
+    **keywords: int,
+) -> None:
+    settings = _Numbers(_PLAIN, numbers, keywords).settings
+    fill("output", output, _convolve(input, offset, weight, None, None, settings))
+
+
+def deform_conv_backward_input(
+    input: Tensor,
+    offset: Tensor,
+    gradOutput: Tensor,
+    gradInput: Tensor,
+    gradOffset: Tensor,
+    weight: Tensor,
+    columns: Tensor,
+    *numbers: int,
+    **keywords: int,
+) -> None:
+    found = _gradients(
+        input, offset, weight, None, gradOutput, _Numbers(_PLAIN, numbers, keywords).settings
+    )
+    fill("gradInput", gradInput, found[0])
+    fill("gradOffset", gradOffset, found[1])
+
+
+def deform_conv_backward_parameters(
+    input: Tensor,
+    offset: Tensor,
+    gradOutput: Tensor,
+    gradWeight: Tensor,
+    columns: Tensor,
+    ones: Tensor,
+    *numbers: int,
+    **keywords: int,
+) -> None:
+    """Adds `scale` times the gradient. That does not depend on the weight, so any will do."""
+    call = _Numbers(_PLAIN, numbers, keywords)
+    found = _gradients(input, offset, gradWeight, None, gradOutput, call.settings)
+    gradWeight.add_(found[2], alpha=call.given["scale"])
+
+
+def modulated_deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    output: Tensor,
+    columns: Tensor,
+    *numbers: int,
+    **keywords: int,
+) -> None:
+    call = _Numbers(_MODULATED, numbers, keywords)
+    added = bias if call.given["with_bias"] else None
+    fill("output", output, _convolve(input, offset, weight, mask, added, call.settings))
+
+
+def modulated_deform_conv_backward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    columns: Tensor,
+    grad_input: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad_offset: Tensor,
+    grad_mask: Tensor,
+    grad_output: Tensor,
+    *numbers: int,
+    **keywords: int,
+) -> None:
+    call = _Numbers(_MODULATED, numbers, keywords)
+    found = _gradients(input, offset, weight, mask, grad_output, call.settings)
+    fill("grad_input", grad_input, found[0])
+    fill("grad_offset", grad_offset, found[1])
+    fill("grad_weight", grad_weight, found[2])
+    fill("grad_mask", grad_mask, found[3])
+    if call.given["with_bias"]:
+        fill("grad_bias", grad_bias, grad_output.sum((0, 2, 3)))
+
+
+FUNCTIONS = [
+    deform_conv_forward,
+    deform_conv_backward_input,
+    deform_conv_backward_parameters,
+    modulated_deform_conv_forward,
+    modulated_deform_conv_backward,
+]

@@ -1,0 +1,24 @@
+from typing import Any
+
+import numpy as np
+from numpy.random import RandomState
+from numpy.typing import NDArray
+
+from .._examples import (
+    Example,
+)
+
+
+def _positions(random: RandomState, height: int, width: int) -> list[NDArray[Any]]:
+    """Rows and columns, with no position twice."""
+    return list(np.divmod(random.permutation(height * width)[:37], width))
+
+
+def masked_im2col(random: RandomState) -> Example:
+    inputs = [random.randn(1, 5, 7, 10), *_positions(random, 7, 9)]
+    return inputs, {"kernel_shape": [3, 2], "padding": [1, 0]}
+
+
+def masked_col2im(random: RandomState) -> Example:
+    rows, cols = _positions(random, 7, 9)
+    return [random.randn(5, len(rows)), rows, cols, np.zeros((7, 9))], {}

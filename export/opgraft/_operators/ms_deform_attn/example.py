@@ -1,0 +1,16 @@
+import numpy as np
+from numpy.random import RandomState
+
+from .._examples import Example, odd_fractions
+
+
+def ms_deform_attn(random: RandomState) -> Example:
+    levels, starts = np.array([[5, 7], [3, 2]]), np.array([0, 35])
+    samples = (2, 11, 3, len(levels), 4)
+    locations = odd_fractions(random, -8, 72, 128, *samples, 2)  # some lie outside
+    return [random.randn(2, 41, 3, 16), levels, starts, locations, random.rand(*samples)], {}
+
+
+def ms_deform_attn_backward(random: RandomState) -> Example:
+    inputs, attrs = ms_deform_attn(random)
+    return [*inputs, random.randn(2, 11, 3 * 16)], attrs

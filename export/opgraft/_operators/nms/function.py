@@ -1,0 +1,100 @@
+import math
+
+import torch
+from torch import Tensor
+
+from ..._torch.arguments import as_reals
+from ..._torch.binding import define
+from ..._torch.fx import fx_leaf
+from ..._torch.transforms import is_tracing
+
+_BY_WIDTH = {4: define(__name__, "nms_padded"), 5: define(__name__, "nms_rotated_padded")}
+
+
+@fx_leaf
+def nms_padded(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int,
+    *,
+    labels: Tensor | None = None,
+    score_threshold: float = -math.inf,
+) -> tuple[Tensor, Tensor]:
+    """Non-maximum suppression with results of a fixed size, so that nothing waits for the device.
+
+    `boxes` is [N, 4] as (x1, y1, x2, y2), or [N, 5] as for `nms_rotated`. Gives `max_output` int64
+    indices by falling score, padded with -1, and their count. A `max_output` of -1 stands for N.
+    Boxes suppress only those with their label, and scores below `score_threshold` are dropped.
+    With a batch axis on every input, each result has one too.
+    """
+    if boxes.dim() not in (2, 3) or int(boxes.shape[-1]) not in _BY_WIDTH:
+        raise ValueError(
+            "nms_padded: expected boxes of shape [N, 4 or 5] or [B, N, 4 or 5], "
+            f"got {list(boxes.shape)}"
+        )
+    if labels is not None and labels.dtype != torch.int32:
+        labels = labels.long()
+    tensors = [boxes, *as_reals(boxes, scores), labels]
+    if single := boxes.dim() == 2:
+        tensors = [None if tensor is None else tensor.unsqueeze(0) for tensor in tensors]
+    suppress = _BY_WIDTH[int(boxes.shape[-1])]
+    if not is_tracing():  # where a tensor is refused, and not frozen
+        iou_threshold, score_threshold = float(iou_threshold), float(score_threshold)
+    indices, count = suppress(
+        *tensors,
+        iou_threshold=iou_threshold,
+        score_threshold=score_threshold,
+        max_output=max_output,
+    )
+    return (indices[0], count[0]) if single else (indices, count)
+
+
+def _kept(
+    name: str,
+    width: int,
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None,
+) -> Tensor:
+    tracing = is_tracing()
+    if boxes.dim() != 2 or boxes.shape[1] != width:
+        if not tracing and boxes.numel() == 0:  # as from torch.tensor([]); a trace would stay empty
+            return boxes.new_empty(0, dtype=torch.int64)
+        raise ValueError(f"{name}: expected boxes of shape [N, {width}], got {list(boxes.shape)}")
+    indices, count = nms_padded(boxes, scores, iou_threshold, -1, labels=labels)
+    # In a graph this is NonZero, which is how TensorRT takes a size that depends on data.
+    in_graph = tracing or torch.compiler.is_compiling()
+    return indices[indices >= 0] if in_graph else indices[: int(count)]
+
+
+@fx_leaf
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """The indices of the kept boxes, by falling score and then rising index, as in torchvision."""
+    return _kept("nms", 4, boxes, scores, iou_threshold, None)
+
+
+@fx_leaf
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`nms` in which a box suppresses only those with its number in `idxs`."""
+    return _kept("batched_nms", 4, boxes, scores, iou_threshold, idxs)
+
+
+@fx_leaf
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    clockwise: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Gives the kept boxes with their scores, [K, 6], and their indices, as in mmcv.
+
+    `dets` is [N, 5], as (cx, cy, w, h, radians). A box suppresses only those with its label.
+    """
+    if dets.dim() == 1 and dets.numel() == 0:
+        dets = dets.reshape(0, 5)
+    boxes = dets if clockwise or dets.dim() != 2 else torch.cat([dets[:, :4], -dets[:, 4:]], 1)
+    kept = _kept("nms_rotated", 5, boxes, scores, iou_threshold, labels)
+    return torch.cat([dets[kept], scores[kept].unsqueeze(1)], 1), kept

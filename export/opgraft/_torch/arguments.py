@@ -1,0 +1,63 @@
+"""Argument handling that several operators share."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+IntPair = int | Sequence[int]
+
+
+def pair(op: str, name: str, value: IntPair) -> list[int]:
+    """Height and width, from one number or two."""
+    if type(value) is int:
+        return [value, value]
+    values = list(value) if isinstance(value, (tuple, list, Sequence)) else [value]
+    if isinstance(value, str) or len(values) not in (1, 2):
+        raise ValueError(f"{op}: expected {name} to be an int or (height, width), got {value!r}")
+    return [values[0], values[-1]]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
+    """Parameters in one dtype that kernels take beside `data`: its own, or the wide one."""
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    if dtypes == {data.dtype} or dtypes == {target := wide(data.dtype)}:
+        return tensors
+    return [t.to(target) if t is not None and t.is_floating_point() else t for t in tensors]
+
+
+def warn_of_atomics(op: str, grad: Tensor) -> None:
+    """Raises or warns, as torch's own operators do, under `use_deterministic_algorithms`."""
+    if not grad.is_cuda or not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        f"the CUDA backward of {op} does not have a deterministic implementation, as it adds "
+        "with atomics, and torch.use_deterministic_algorithms is on"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(f"{message}; pass it warn_only=True, or run this operator on the CPU")
+    warnings.warn(message, stacklevel=2)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 and not tensor.is_contiguous() and tensor.movedim(1, -1).is_contiguous()
+
+
+def runs_channels_last(tensor: Tensor) -> bool:
+    """ONNX has no strides, so in an export this layout would only add transposes."""
+    return is_channels_last(tensor) and not torch.compiler.is_exporting()
+
+
+def in_layout_of(input: Tensor, output: Tensor, ran_channels_last: bool) -> Tensor:
+    """An operator's result with channels second, and in memory as `input` is."""
+    if ran_channels_last:
+        return output.movedim(-1, 1)
+    if is_channels_last(input):
+        return output.movedim(1, -1).contiguous().movedim(-1, 1)
+    return output

@@ -1,0 +1,66 @@
+"""Calls plugins/driver/driver.cpp. It imports no torch, so that a worker can use it."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+Arrays = list[NDArray[Any]]
+
+TRT_TYPES = {"float32": 0, "float16": 1, "int32": 3, "bool": 4, "bfloat16": 7, "int64": 8}
+TRT_FIELD_TYPES = {"float32": 1, "int32": 5, "int64": 10}
+
+
+class Field(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_int64),
+        ("rank", ctypes.c_int64),
+        ("dims", ctypes.c_int64 * 8),
+        ("largest", ctypes.c_int64 * 8),
+        ("bytes", ctypes.c_int64),
+        ("host", ctypes.c_void_p),
+    )
+
+
+def drive(
+    driver: str,
+    plugins: str,
+    op_type: str,
+    fields: Mapping[str, NDArray[Any]],
+    arrays: Arrays,
+    largest: list[list[int]],
+    outputs: Arrays,
+) -> Arrays:
+    """`fields` maps names to arrays, and `outputs` are arrays of the expected types and shapes."""
+    packed = [
+        Field(name.encode(), value.ctypes.data, TRT_FIELD_TYPES[str(value.dtype)], value.size)
+        for name, value in fields.items()
+    ]
+    tensors = [
+        Tensor(TRT_TYPES[str(a.dtype)], a.ndim, a.shape, tuple(top), a.nbytes, a.ctypes.data)
+        for a, top in zip(arrays + outputs, largest + [[]] * len(outputs), strict=True)
+    ]
+    function = ctypes.CDLL(driver).opgraft_drive_plugin
+    function.restype = ctypes.c_char_p
+    failure = function(
+        plugins.encode(),
+        op_type.encode(),
+        (Field * len(packed))(*packed),
+        len(packed),
+        (Tensor * len(tensors))(*tensors),
+        len(arrays),
+        len(outputs),
+    )
+    if failure:
+        raise ValueError(failure.decode())
+    return outputs

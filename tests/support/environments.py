@@ -1,0 +1,76 @@
+"""Python environments that have opgraft installed as users have it, with no checkout in reach."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from . import native
+
+BUILD = [sys.executable, "-m", "build", "--no-isolation", native.ROOT]
+
+
+def install(folder, requirement, **environment):
+    """Into a new environment that borrows only our dependencies, so as not to fetch torch again."""
+    venv.create(folder / "env")
+    python = folder / "env" / "bin" / "python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps"]
+    subprocess.run([*pip, requirement], check=True, env=os.environ | environment)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
+    return packages / "opgraft"
+
+
+class Environment:
+    """It has a wheel of the build under test. Commands run in its folder."""
+
+    def __init__(self, folder):
+        if not (native.BUILD / "CMakeCache.txt").exists():
+            pytest.skip("`make setup` has not built this checkout")
+        with FileLock(native.BUILD / "tests.lock"):
+            command = [*BUILD, "--wheel", f"-Cbuild-dir={native.BUILD}", "-o", folder / "dist"]
+            subprocess.run(command, check=True)
+        self.folder, self.bin = folder, folder / "env" / "bin"
+        self.packages = install(folder, next(folder.glob("dist/*.whl"))).parent
+        for tool in ("pip", "pytest"):  # which are borrowed too
+            (self.bin / tool).write_text(
+                f'#!/bin/sh\nexec "$(dirname "$0")/python" -P -m {tool} "$@"\n'
+            )
+            (self.bin / tool).chmod(0o755)
+        self.variables = os.environ | {
+            "PATH": os.pathsep.join(
+                [str(self.bin), str(Path(sys.executable).parent), os.environ["PATH"]]
+            ),
+            "CUDACXX": native.tool("nvcc"),
+            "CUDAARCHS": "75-virtual;90-virtual",
+            "PYTEST_ADDOPTS": "-q -ra --tb=short -p no:cacheprovider",
+            "PYTHONPATH": "",
+        }
+
+    def run(self, *command, code=0, **variables):
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=self.folder,
+            env=self.variables | variables,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == code, done.stdout[-12000:] + done.stderr[-6000:]
+        return done
+
+    def opgraft(self, *args, **options):
+        return json.loads(self.run("opgraft", *args, "--json", **options).stdout)
+
+
+def passed_and_skipped(printed):
+    """How many tests passed in a run of pytest, and why any were skipped."""
+    reasons = set(re.findall(r"^SKIPPED \[\d+\] \S+: (.*)", printed, re.MULTILINE))
+    count = int(re.findall(r"(\d+) passed", printed)[-1])
+    return count, {each for each in reasons if not re.search("processor has no|real GPU", each)}
