@@ -14,6 +14,7 @@ from ._convert import convert
 from ._doctor import doctor
 from ._export import export
 from ._inspect import inspect
+from ._new import new
 from ._run import run
 from ._serve import serve
 from ._triton import triton
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (export, convert, build, run, verify, bench, inspect, serve, triton, doctor):
+for _command in (export, convert, build, run, verify, bench, inspect, serve, triton, doctor, new):
     app.command()(_command)
 
 

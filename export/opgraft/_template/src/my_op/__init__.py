@@ -1,0 +1,3 @@
+from ._operators.my_op.function import my_op
+
+__all__ = ["my_op"]

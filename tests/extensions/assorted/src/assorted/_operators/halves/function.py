@@ -1,0 +1,3 @@
+from opgraft.extension import define
+
+halves = define(__name__, "halves")

@@ -1,0 +1,3 @@
+from opgraft.extension import define
+
+negate = define(__name__, "negate")

@@ -1,0 +1,2 @@
+def negate(input):
+    return -input

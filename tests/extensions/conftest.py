@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("tritonclient", reason="tritonclient is not installed")
