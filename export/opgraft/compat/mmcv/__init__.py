@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 from ..._errors import OpgraftError, UnavailableError, require_module, summary
 from ..._native import library
-from ..._registry import built_in_parts
 
 __all__ = ["install"]
 
@@ -55,6 +54,6 @@ def install() -> None:
         ) from error
     extension = _Extension(_NAME)
     extension.__spec__ = ModuleSpec(_NAME, BuiltinImporter)  # type: ignore[arg-type]  # mmengine asks for a loader
-    for function in (each for part in built_in_parts("mmcv") for each in part.FUNCTIONS):
+    for function in import_module("._functions", __name__).supplied():
         setattr(extension, function.__name__, function)
     sys.modules[_NAME] = package._ext = extension
