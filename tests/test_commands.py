@@ -207,7 +207,7 @@ def test_help_loads_nothing_heavy():
 
 def test_doctor():
     report = json.loads(run("doctor", "--json").stdout)
-    assert list(report) == ["version", "cpu", "cuda", "backends", "extensions"]
+    assert list(report) == ["version", "cpu", "cuda", "backends", "extensions", "mmcv"]
     rows = report["backends"]
     assert [list(row) for row in rows.values()] == [["status", "detail"]] * 6
     assert rows["pytorch-cpu"]["status"] == rows["onnxruntime-cpu"]["status"] == "available"

@@ -14,6 +14,7 @@ from ._convert import convert
 from ._doctor import doctor
 from ._export import export
 from ._inspect import inspect
+from ._mmcv import mmcv
 from ._new import new
 from ._run import run
 from ._serve import serve
@@ -28,7 +29,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (export, convert, build, run, verify, bench, inspect, serve, triton, doctor, new):
+_FOR_MODELS = (export, convert, build, run, verify, bench, inspect, serve, triton)
+for _command in (*_FOR_MODELS, doctor, new, mmcv):
     app.command()(_command)
 
 

@@ -8,7 +8,7 @@ from .. import __version__
 from .._errors import OpgraftError
 from .._native import library
 from .._registry import extensions
-from . import _machine
+from . import _machine, _mmcv
 from ._results import Outcome, Result
 from ._supervisor import describe_gpus, examine
 
@@ -28,6 +28,7 @@ def make_report(backends: Sequence[str], full: bool, timeout: float) -> Report:
     report["backends"] = {name: _row(outcome, full) for name, outcome in outcomes.items()}
     results = [result for outcome in outcomes.values() for result in outcome.results]
     report["extensions"] = {name: _extension_row(name, results) for name in extensions()}
+    report["mmcv"] = _mmcv.describe()
     return report
 
 
@@ -86,6 +87,7 @@ def as_text(report: Report) -> str:
         lines.append(
             f"cuda:{ordinal} is {gpu['name']}, compute capability {gpu['compute_capability']}"
         )
+    lines += _mmcv.as_lines(report["mmcv"])
     for name, row in report["backends"].items():
         lines.append(f"{name:17} {row['status']:12} {row['detail']}")
         results = [Result(**result) for result in row.get("results", [])]

@@ -38,7 +38,10 @@ class _Extension(ModuleType):
 
 
 def install() -> None:
-    """Supplies `mmcv._ext`. Call it before anything imports `mmcv.ops`. It may be called again."""
+    """Supplies `mmcv._ext`. Call it before anything imports `mmcv.ops`. It may be called again.
+
+    It holds for this process and its forks. `opgraft mmcv on` does the same for every process.
+    """
     if isinstance(sys.modules.get(_NAME), _Extension):
         return
     if _NAME in sys.modules:
