@@ -321,7 +321,7 @@ def test_an_old_driver_does_not_crash_the_real_runtime(tensorrt_stand_in, tmp_pa
     program = """
 import sys, tensorrt_lean
 from opgraft._cli import main
-from tests import simulator
+from opgraft.testing import simulator
 tensorrt_lean.init_libnvinfer_plugins = lambda *_: True
 sys.modules["tensorrt"] = tensorrt_lean
 with simulator.watching(driver_version=12040):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from onnxscript import opset18, script, values
+from onnxscript import FLOAT, opset18, script, values
 
 import opgraft
 from benchmarks.serving.servers import opgraft_serve
@@ -321,13 +321,14 @@ class Theirs(torch.nn.Module):
 theirs = values.Opset("org.example", 1)
 
 
+# torch.onnx counts a script's results by its annotation.
 @script(default_opset=opset18)
-def by_three(x):
+def by_three(x: FLOAT) -> FLOAT:
     return theirs.Rescale(x, by=3.0)
 
 
 @script(default_opset=opset18)
-def by_two(x):
+def by_two(x: FLOAT) -> FLOAT:
     return theirs.Rescale(x, by=2.0)
 
 
