@@ -145,6 +145,25 @@ def deform_conv() -> Iterator[Row]:
     yield _row(work, 1, {"torchvision": partial(work.peer, *work.arguments), DENSE: dense})
 
 
+def roi_align() -> Iterator[Row]:
+    """The stock export is ONNX Runtime's own RoiAlign."""
+    for samples, at_least in ((2, 6), (0, 10)):
+        work = workloads.roi_align(256, 100, 168, 1000, samples)
+        yield _row(work, at_least, {"torchvision": partial(work.peer, *work.arguments)})
+    work = workloads.pyramid_roi_align(256, 200, 336, 1000)
+    rivals = {
+        "ours": exported(work),
+        "ours, as its body": exported(work, kernels="none"),
+        "torchvision": partial(work.peer, *work.arguments),
+    }
+    yield Row(work.name, on_cpu(rivals))
+
+
+def resampling() -> Iterator[Row]:
+    yield _row(workloads.deform_roi_pool(256, 100, 168, 1000), 5, {}, 1e-4)
+    yield _row(workloads.carafe(256, 50, 84), 5, {})
+
+
 def nms() -> Iterator[Row]:
     for count in (1000, 10_000, 30_000):
         work = workloads.nms(count)
@@ -201,6 +220,8 @@ KERNELS = [
     masked_conv,
     attention,
     deform_conv,
+    roi_align,
+    resampling,
     nms,
     rotated_iou,
 ]

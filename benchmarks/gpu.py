@@ -28,6 +28,7 @@ CONVOLUTIONS = [(256, 3, 200, 336), (80, 3, 100, 168), (80, 1, 100, 168)]
 PYRAMID, QUERIES = (100, 168), (300, 22_323)
 DEFORMED = [(1, 256, 100, 168), (8, 256, 50, 84)]
 BOXES, ROTATED_BOXES = (1000, 5000, 30_000), (20_000, 200)
+POOLED = (256, 200, 336, 1000)  # channels, the finest level's size, and boxes
 MMCV = "mmcv's kernel"
 
 
@@ -200,6 +201,13 @@ def deform_conv() -> Iterator[Row]:
         yield _row(work, peers, targets if dtype == torch.float16 else [], graphs=False)
 
 
+def roi_align() -> Iterator[Row]:
+    """torchvision's pooler waits for each level's boxes, so it cannot be captured."""
+    work = workloads.pyramid_roi_align(*POOLED).on_gpu(torch.float32)
+    peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
+    yield _row(work, peers, [Target("torchvision", at_least=3)], graphs=False)
+
+
 def nms() -> Iterator[Row]:
     """Both sides wait for the number of kept boxes, so neither can be captured."""
     for count, dtype in itertools.product(BOXES, TOLERANCES):
@@ -223,6 +231,7 @@ GROUPS = [
     masked_conv,
     attention,
     deform_conv,
+    roi_align,
     nms,
     rotated_iou,
 ]

@@ -85,3 +85,27 @@ def make_mask(height: int, width: int, active: float, blobs: bool = False) -> Te
         noise = F.interpolate(coarse, (height, width), mode="bicubic")
     ranks = noise.flatten().argsort().argsort().view(1, height, width)
     return ranks < round(active * height * width)
+
+
+def carafe(features: Tensor, masks: Tensor, size: int, scale: int) -> Tensor:
+    """For one group. The output pixels that lie in one input pixel share its patch."""
+    n, channels, height, width = features.shape
+    patches = F.unfold(features, size, padding=size // 2).view(n, channels, -1, height * width)
+    weights = F.pixel_unshuffle(masks, scale).view(n, -1, scale * scale, height * width)
+    blocks = torch.einsum("nckp,nksp->ncsp", patches, weights)
+    return F.pixel_shuffle(blocks.reshape(n, -1, height, width), scale)
+
+
+def deform_roi_pool(image: Tensor, boxes: Tensor, offset: Tensor, scale: float) -> Tensor:
+    """For one image, two samples along each side of a bin, and samples that stay inside."""
+    count, _, bins, _ = offset.shape
+    corner, sides = boxes[:, 1:3] * scale, (boxes[:, 3:] - boxes[:, 1:3]) * scale
+    steps = (torch.arange(2 * bins) + 0.5) / (2 * bins)
+    within = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
+    moves = offset.repeat_interleave(2, 2).repeat_interleave(2, 3).permute(0, 2, 3, 1)
+    points = corner[:, None, None] + sides[:, None, None] * (within + 0.1 * moves)
+    grid = 2 * points / torch.tensor([image.shape[3], image.shape[2]]) - 1
+    samples = F.grid_sample(
+        image, grid.flatten(0, 1)[None], padding_mode="border", align_corners=False
+    )
+    return F.avg_pool2d(samples, 2).view(-1, count, bins, bins).transpose(0, 1)

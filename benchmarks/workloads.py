@@ -109,6 +109,62 @@ def deform_conv(*shape: int) -> Workload:
     )
 
 
+def _boxes(count: int, sides: Tensor, height: int, width: int) -> Tensor:
+    """Inside one image. Coordinates are whole, and so exact in fp16."""
+    sides = sides.minimum(torch.tensor([width, height]))
+    corners = (torch.rand(count, 2) * (torch.tensor([width, height]) - sides)).floor()
+    return torch.cat([torch.zeros(count, 1), corners, corners + sides], 1)
+
+
+def roi_align(channels: int, height: int, width: int, count: int, samples: int) -> Workload:
+    """Boxes of 14 to 28 pixels of a map with a stride of 8. No samples means adaptive sampling."""
+    boxes = _boxes(count, torch.randint(14 * 8, 28 * 8, (count, 2)), height * 8, width * 8)
+    settings = 7, 1 / 8, samples, True
+    return Workload(
+        f"RoI align of {count} boxes on {[channels, height, width]}, sampling ratio {samples}",
+        lambda *inputs: ops.roi_align(*inputs, *settings),
+        lambda *inputs: torchvision.ops.roi_align(*inputs, *settings),
+        (torch.randn(1, channels, height, width), boxes),
+    )
+
+
+def pyramid_roi_align(channels: int, height: int, width: int, count: int) -> Workload:
+    """Four levels from a stride of 4. The boxes' sizes are even on a logarithmic scale."""
+    sides = (2 ** (torch.rand(count, 1) * 4 + 5 + torch.rand(count, 2))).floor()
+    levels = [torch.randn(1, channels, height >> i, width >> i) for i in range(4)]
+    names, image = list("abcd"), (height * 4, width * 4)
+    pooler = torchvision.ops.MultiScaleRoIAlign(names, 7, 2)
+    scales = [1 / (4 << i) for i in range(4)]
+    return Workload(
+        f"Pyramid RoI align of {count} boxes from {[channels, height, width]}",
+        lambda *inputs: ops.pyramid_roi_align(inputs[:4], inputs[4], 7, scales, 2, False),
+        lambda *inputs: pooler(dict(zip(names, inputs, strict=False)), [inputs[4][:, 1:]], [image]),
+        (*levels, _boxes(count, sides, *image)),
+    )
+
+
+def deform_roi_pool(channels: int, height: int, width: int, count: int) -> Workload:
+    """`roi_align`'s boxes, kept four pixels from the edges."""
+    sides = torch.randint(14 * 8, 28 * 8, (count, 2))
+    boxes = _boxes(count, sides, height * 8 - 64, width * 8 - 64) + torch.tensor([0, *[32] * 4])
+    return Workload(
+        f"Deformable RoI pool of {count} boxes on {[channels, height, width]}",
+        lambda *inputs: ops.deform_roi_pool(*inputs, 7, 1 / 8, 2),
+        lambda *inputs: plain.deform_roi_pool(*inputs, 1 / 8),
+        (torch.randn(1, channels, height, width), boxes, torch.rand(count, 2, 7, 7) * 2 - 1),
+    )
+
+
+def carafe(channels: int, height: int, width: int) -> Workload:
+    masks = torch.randn(1, 25, 2 * height, 2 * width).softmax(1)
+    return Workload(
+        f"CARAFE 5x5 of {[channels, height, width]} to twice the size",
+        lambda *inputs: ops.carafe(*inputs, 5, 1, 2),
+        lambda *inputs: plain.carafe(*inputs, 5, 2),
+        (torch.randn(1, channels, height, width), masks),
+    )
+
+
 def nms(count: int) -> Workload:
     """Ten boxes lie around each object. Coordinates are whole, and so exact in fp16."""
     corners = torch.randint(1000, (count // 10 + 1, 2))

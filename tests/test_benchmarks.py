@@ -22,6 +22,7 @@ SMALL = {
     "PYRAMID": (8, 8),
     "QUERIES": (5,),
     "DEFORMED": [(1, 8, 5, 6)],
+    "POOLED": (4, 64, 64, 5),
     "BOXES": (50,),
     "ROTATED_BOXES": (30, 20),
 }

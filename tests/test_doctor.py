@@ -63,11 +63,15 @@ def test_examples_are_within_the_tolerance_and_every_input_counts(name):
         assert judge(check, call, torch.run([call])[0], want).status == "passed"
         assert all(np.count_nonzero(array) > array.size / 4 for array in want)
     for index, arg in enumerate(call.op.inputs):
-        unread = arg.name == "grid" or (name, arg.name) == ("deform_conv2d_backward", "weight")
+        unread = arg.name in ("grid", "like") or (name, arg.name) == (
+            "deform_conv2d_backward",
+            "weight",
+        )
         if unread or arg.name in ("spatial_shapes", "level_start_index"):
             continue
         inputs = list(call.inputs)
-        inputs[index] = np.roll(inputs[index], 1)
+        names_images = arg.name == "boxes" and arg.doc.startswith("[K")
+        inputs[index] = np.roll(inputs[index], 1, 0 if names_images else None)
         (got,) = torch.run([dataclasses.replace(call, inputs=inputs)])
         assert judge(check, call, got, want).status == "wrong", arg.name
 

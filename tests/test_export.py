@@ -16,7 +16,7 @@ from opgraft.graph import _save
 from opgraft.testing import _backends as backends
 from opgraft.testing._case import assert_close
 
-from .support.models import DETECTION, DYNAMIC, Everything, clip
+from .support.models import DETECTION, DYNAMIC, POOLING, Everything, clip
 from .support.scripts import unshifted
 
 
@@ -43,7 +43,7 @@ def test_every_operator_in_every_dtype(dtype, opset, tmp_path):
     onnx.checker.check_model(path, full_check=True)
     assert report.opset == opset
     assert report.nodes == {
-        kind: 1 for kind, op in library().onnx_ops.items() if op.name not in DETECTION
+        kind: 1 for kind, op in library().onnx_ops.items() if op.name not in DETECTION | POOLING
     }
     assert {function.name for function in onnx.load(path).functions} == set(report.nodes)
     assert [check.kernels for check in report.checks] == ["none", "none", "all", "all"]

@@ -41,6 +41,9 @@ def calls(dtype):
     for n, *plane in [(1, 100, 168), (8, 50, 84)]:
         inputs = [data(n, 256, *plane), wide(n, 18, *plane), data(256, 256, 3, 3), None, None]
         yield "deform_conv2d", inputs, [[1, 1], [1] * 4, [1, 1], 1, 0, 1], 1, 2
+    features, pooled = data(1, 256, 100, 168), [7, 7, 0.125, 0, 1, 0, 0]
+    for launch in (0, 1):
+        yield "roi_align", [features, wide(100, 5)], pooled, launch, 2
     for count in (5000, 30_000):
         yield "nms_padded", [data(1, count, 4), wide(1, count), None], [0.5, -math.inf, -1], 2, 2
 

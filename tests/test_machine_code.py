@@ -58,6 +58,7 @@ def test_no_kernel_spills():
         r"(interlace_(forward|backward)|map_\w+)<(float, 4|\S+, 8)[,>]",
         "prepare<",
         r"attend<(float, 4|\S+, 8)>",
+        r"pool_boxes<(float, 4|\S+, 8),",
     ],
 )
 def test_memory_bound_kernels_move_16_bytes(pattern):
@@ -85,7 +86,11 @@ def test_gather_gemm_is_on_tensor_cores(pattern, instruction):
 def test_sampling_reads_16_bytes_and_adds_them_in_one_atomic():
     for name, code in matching("gather_gemm<.*Samples|compare<"):
         assert re.search(r"LDG\S*\.128", code), name
-    for name, code in matching(r"(attend|sample)_backward<\S+, 4>") if kernels()[0] >= 90 else ():
+    for name, code in (
+        matching(r"(attend_backward|sample_backward|spread_means)<\S+, 4>")
+        if kernels()[0] >= 90
+        else ()
+    ):
         assert re.search(r"RED\S*F32x4", code), name
 
 

@@ -1,6 +1,7 @@
 """The real, unmodified mmcv-lite on our kernels."""
 
 import itertools
+import math
 import sys
 import types
 
@@ -13,8 +14,11 @@ import torchvision
 import opgraft
 from opgraft import nn
 from opgraft.testing._case import assert_close
+from opgraft.testing._tools import leaves
 
-from .cases import box_iou_rotated, find, nms, tin_shift
+from .cases import box_iou_rotated, find, nms, soft_nms, tin_shift
+from .cases import roi_align as rois
+from .rewrites.common import Model
 from .support.ranks import run_ranks
 
 pytest.importorskip("mmcv", reason="mmcv-lite is not installed; `make setup` installs it")
@@ -39,8 +43,8 @@ def test_install(monkeypatch):
     assert sys.modules["mmcv._ext"] is _ext
     assert mmcv_full_available()
     assert mmcv.utils.collect_env()["MMCV Compiler"] == "opgraft"
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.roi_align_forward"):
-        mmcv.ops.roi_align(torch.ones(1, 1, 4, 4), torch.zeros(1, 5), 2)
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.border_align_forward"):
+        mmcv.ops.border_align(torch.ones(1, 4, 2, 2), torch.zeros(1, 4, 4), 2)
     monkeypatch.setitem(sys.modules, "mmcv._ext", types.ModuleType("mmcv._ext"))
     with pytest.raises(opgraft.OpgraftError, match="before importing"):
         opgraft.compat.mmcv.install()
@@ -327,3 +331,99 @@ def test_a_trace_follows_new_boxes(function, boxes):
     traced = torch.jit.trace(function, (boxes(10).float(), torch.rand(10)))
     inputs = boxes(60).float(), torch.rand(60)
     torch.testing.assert_close(traced(*inputs), function(*inputs))
+
+
+def assert_same_with_gradient(got, want, x):
+    assert_close(got, want)
+    grad = torch.randn_like(want)
+    assert_close(*(torch.autograd.grad(y, x, grad.to(y))[0] for y in (got, want)), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["avg", "max", "rotated"])
+def test_roi_align(kind, device, tmp_path):
+    x, boxes = torch.randn(2, 3, 11, 13, requires_grad=True), rois.boxes_of(5, kind == "rotated")
+    if kind == "rotated":
+        module, attrs = mmcv.ops.RoIAlignRotated((2, 3), 0.5, clockwise=True), {"clockwise": 1}
+    else:
+        module, attrs = mmcv.ops.RoIAlign((2, 3), 0.5, pool_mode=kind), {"mode": kind}
+    got = module(x.to(device), boxes.float().to(device))
+    assert_same_with_gradient(got, rois.reference(x.double(), boxes, **rois.SINGLE | attrs), x)
+    if device == "cpu":
+        report = opgraft.to_onnx(module, (x.detach(), boxes.float()), tmp_path / "m.onnx")
+        assert report.nodes == {"OpgraftRoiAlign" + "Rotated" * (kind == "rotated"): 1}
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_rotation_invariant_roi_align(count, tmp_path):
+    x, boxes = torch.randn(2, 8, 11, 13, requires_grad=True), rois.boxes_of(7, turned=True)
+    module = mmcv.ops.RiRoIAlignRotated((2, 3), 0.5, num_orientations=count)
+    pooled = rois.reference(x.double(), boxes, **rois.SINGLE | {"aligned": 0})
+    want = []
+    for planes, angle in zip(pooled.unflatten(1, (-1, count)), boxes[:, 5].tolist(), strict=True):
+        whole, part = divmod(angle * count / (2 * math.pi), 1)
+        want.append((1 - part) * planes.roll(int(whole), 1) + part * planes.roll(int(whole) - 1, 1))
+    assert_same_with_gradient(module(x, boxes.float()), torch.stack(want).flatten(1, 2), x)
+    report = opgraft.to_onnx(module, (x.detach(), boxes.float()), tmp_path / "m.onnx")
+    assert report.nodes == {"OpgraftRoiAlignRotated": 1}
+    with pytest.raises(ValueError, match="multiple of num_orientations = 3"):
+        mmcv.ops.riroi_align_rotated(x, boxes.float(), 2, 0.5, 0, 3)
+
+
+def deformably(x, boxes, offset):
+    return mmcv.ops.deform_roi_pool(x, boxes, offset, (2, 3), 0.5, 0, 0.125)
+
+
+@pytest.mark.parametrize(
+    ("op", "function"),
+    [
+        ("deform_roi_pool", deformably),
+        ("carafe", lambda *inputs: mmcv.ops.carafe(*inputs, 3, 1, 2)),
+        (
+            "rotated_feature_align",
+            lambda x, boxes: mmcv.ops.rotated_feature_align(x, boxes.flatten(0, 2), 0.5, 5),
+        ),
+    ],
+)
+def test_resampling(op, function, tmp_path):
+    case = find(op, "small")
+    inputs = leaves(case)
+    for leaf in (each for each in inputs if each.requires_grad):
+        assert_same_with_gradient(function(*inputs), case.expected(inputs)[0], leaf)
+    model, given = Model(lambda _, *x: function(*x)), tuple(each.detach() for each in inputs)
+    assert opgraft.to_onnx(model, given, tmp_path / "m.onnx").nodes == {case.op.onnx_type: 1}
+
+
+def test_deformable_pooling_with_no_offset_is_roi_align():
+    x, boxes = torch.randn(2, 3, 11, 13, requires_grad=True), rois.boxes_of(5)
+    want = rois.reference(x.double(), boxes, **rois.SINGLE)
+    assert_same_with_gradient(deformably(x, boxes.float(), None), want, x)
+
+
+@pytest.mark.parametrize("method", ["naive", "linear", "gaussian"])
+def test_soft_nms(method):
+    boxes, scores = (each.float() for each in soft_nms.inputs(30))
+    attrs = soft_nms.DEFAULTS | {"method": method}
+    found, indices = mmcv.ops.soft_nms(boxes, scores, **attrs)
+    want, decayed = soft_nms.reference(boxes.double(), scores.double(), **attrs)
+    assert torch.equal(indices, want[want >= 0])
+    assert_close(found, torch.cat([boxes[indices], decayed[want >= 0, None]], 1))
+
+
+def test_naive_carafe():
+    inputs = leaves(case := find("carafe", "small"))
+    assert_close(mmcv.ops.carafe_naive(*inputs, 3, 1, 2), case.expected(inputs)[0])
+
+
+def test_dyheads_offsets_from_a_larger_level_are_read_from_their_start(tmp_path):
+    module, x = mmcv.ops.ModulatedDeformConv2d(4, 5, 3, padding=1), torch.randn(2, 4, 3, 4)
+    planes = torch.randn(2, 27, 6, 7, requires_grad=True)
+    offset, mask = planes[:, :18], planes[:, 18:].sigmoid()
+    starts = [t.as_strided((2, t.shape[1], 3, 4), (t.stride(0), 12, 4, 1)) for t in (offset, mask)]
+    want = torchvision.ops.deform_conv2d(
+        x, starts[0], module.weight, module.bias, padding=(1, 1), mask=starts[1]
+    )
+    assert_same_with_gradient(module(x, planes[:, :18], planes[:, 18:].sigmoid()), want, planes)
+    report = opgraft.to_onnx(module, (x, offset.detach(), mask.detach()), tmp_path / "m.onnx")
+    assert report.nodes == {"OpgraftDeformConv2d": 1}
+    with pytest.raises(ValueError, match="expected offset of shape"):
+        module(x, offset[..., :2, :2], mask[..., :2, :2])

@@ -64,13 +64,14 @@ def in_the_real_registry(major, *steps):
             pytest.skip("TensorRT 10's lean library is not installed; `make setup` installs it")
     else:
         backends.need_package("tensorrt_lean_libs")
-    nodes = json.dumps({case.op.onnx_type: case.attrs for case in NODES})
+    fields = {kind: backends.plugin_fields(case) for case in NODES for kind in case.op.node_types}
+    nodes = json.dumps(fields, default=np.ndarray.tolist)
     command = [sys.executable, "-c", REGISTRY_SCRIPT, backends.plugin_library(), nodes, *steps]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     version, made = json.loads(done.stdout.splitlines()[-1])
     assert version.startswith(f"{major}.")
-    assert made == {name: name for name in library().onnx_ops}
+    assert made == {name: name for name in library().by_node_type}
     return done.stdout + done.stderr
 
 

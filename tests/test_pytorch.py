@@ -9,13 +9,14 @@ import torch.nn.functional as F
 
 from opgraft import nn, ops
 from opgraft._torch import binding
+from opgraft._torch.calls import nested_inputs
 from opgraft.testing import _backends as backends
 from opgraft.testing import _gpu as gpu
 from opgraft.testing._case import assert_close
 from opgraft.testing._tools import check_gradients, check_registration, differentiable, leaves
 
 from .cases import CASES, OPERATORS, find
-from .support.models import DETECTION, Everything, clip
+from .support.models import DETECTION, POOLING, Everything, clip
 
 SMALL = [find(name, "small") for name in OPERATORS]
 
@@ -24,7 +25,9 @@ DIFFERENTIABLE = list(filter(differentiable, SMALL))
 
 
 def call(case):
-    return lambda *inputs: getattr(torch.ops.opgraft, case.op.name)(*inputs, *case.attr_values)
+    return lambda *inputs: backends.overload_of(case.op)(
+        *nested_inputs(case.op, inputs), *case.attr_values
+    )
 
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
@@ -95,7 +98,7 @@ def test_export_keeps_shapes_dynamic(strict):
         for n in program.graph.nodes
         if getattr(n.target, "namespace", "") == "opgraft"
     }
-    assert called == {case.op.name for case in SMALL if case.op.onnx_type} - DETECTION
+    assert called == {case.op.name for case in SMALL if case.op.onnx_type} - DETECTION - POOLING
     other = clip(3, 12, 5)
     for got, want in zip(program.module()(other), model(other), strict=True):
         assert torch.equal(got, want)

@@ -127,7 +127,8 @@ def test_precision_follows_the_descriptor(case, precision, narrow, tmp_path):
     types = {v.name: v.type.tensor_type.elem_type for v in [*graph.input, *graph.value_info]}
     producers = {node.output[0]: node for node in graph.node}
     (ours,) = (node for node in graph.node if node.domain)
-    for arg, name in zip(op.inputs, ours.input, strict=True):
+    for position, name in enumerate(ours.input):
+        arg = op.input(position)
         if arg.role in ("data", "real"):
             is_narrow = arg.role == "data" and op.precision != "wide"
             assert types[name] == (narrow if is_narrow else TensorProto.FLOAT), arg.name

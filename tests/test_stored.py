@@ -1,7 +1,8 @@
 """Files that earlier releases wrote keep loading. Those in stored/ are never regenerated.
 
 version_1_nodes/ has what commit d4d989d wrote for each operator's `small` case: an ONNX file, a
-saved program, and the arrays. A node type that is new since then gets its files when it is added.
+saved program, and the arrays. A newer node type gets its files when it is added, in the folder of
+the release that adds it.
 """
 
 import pickle
@@ -14,6 +15,7 @@ import torch
 import opgraft
 from opgraft import ops
 from opgraft._native import library
+from opgraft._onnx.single_node import input_names
 from opgraft.testing import assert_close
 
 STORED = Path(__file__).with_name("stored")
@@ -48,7 +50,8 @@ def test_each_node_type(node_type, kernels):
 @NODES
 def test_each_operator_in_a_saved_program(node_type):
     op, arrays = library().onnx_ops[node_type], np.load(stored(node_type, ".npz"))
-    inputs = [torch.from_numpy(arrays[arg.name]) for arg in op.inputs]
+    names = input_names(op, len(arrays) - len(op.outputs))
+    inputs = [torch.from_numpy(arrays[name]) for name in names]
     results = torch.export.load(stored(node_type, ".pt2")).module()(inputs)
     for arg, result in zip(op.outputs, results, strict=True):
         assert_close(result, arrays[arg.name], 1e-5)

@@ -10,6 +10,7 @@ import pytest
 import opgraft
 from opgraft._libraries import core_library
 from opgraft._native import library
+from opgraft._onnx.bodies import node_attributes
 from opgraft.testing import _backends as backends
 from opgraft.testing import _gpu as gpu
 from opgraft.testing import simulator
@@ -85,9 +86,9 @@ def test_onnxruntime_refuses(case, tmp_path):
     model = backends.model_of(good, good.inputs(signature, graph=True))
     for value in [*model.graph.input, *model.graph.output]:
         value.type.tensor_type.ClearField("shape")
+    attrs = node_attributes(case.op, case.attr_values)
     for attr in model.graph.node[0].attribute:
-        if attr.name in case.attrs:
-            attr.CopyFrom(onnx.helper.make_attribute(attr.name, case.attrs[attr.name]))
+        attr.CopyFrom(onnx.helper.make_attribute(attr.name, attrs[attr.name]))
     onnx.save(model, tmp_path / "bad.onnx")
     feeds = backends.feeds_of(case, case.inputs(signature, graph=True))
     with pytest.raises(opgraft.OpgraftError, match=case.message):

@@ -11,6 +11,7 @@ from torch import func, fx
 from torch.autograd import forward_ad
 
 from opgraft import nn, ops
+from opgraft.testing import _backends as backends
 from opgraft.testing._case import assert_close
 
 from .cases import OPERATORS, box_iou_rotated, find, nms
@@ -48,6 +49,12 @@ def norm_inputs(n):
     return randn(n, 3, 4, n), randn(3), torch.rand(3) + 0.5, randn(3), randn(3), randn(n, 3, 4, n)
 
 
+def regions(n, fields):
+    """Integers, as boxes get no gradient."""
+    rest = torch.randint(1, 4, (n + 1, fields - 1)).cumsum(1)
+    return torch.cat([torch.randint(n, (n + 1, 1)), rest], 1)
+
+
 # By name: a call, and a function from a size to its tensors.
 DIFFERENTIABLE = {
     "tin_shift": (ops.tin_shift, lambda n: (randn(n, 3, 4, n), torch.randint(-1, 2, (n, 2)))),
@@ -72,6 +79,32 @@ DIFFERENTIABLE = {
         lambda n: (randn(n, 4, 4, n + 1), randn(n, 8, 3, n), randn(2, 2, 2, 2), randn(n, 4, 3, n)),
     ),
     "ms_deform_attn": (ops.ms_deform_attn, attention),
+    "roi_align": (
+        lambda x, boxes: ops.roi_align(x, boxes.float(), (2, 3), 0.5),
+        lambda n: (randn(n, 3, 4, n + 2), regions(n, 5)),
+    ),
+    "roi_align_rotated": (
+        lambda x, boxes: ops.roi_align_rotated(x, boxes.float(), 2, 0.5, mode="max"),
+        lambda n: (randn(n, 3, 4, n + 2), regions(n, 6)),
+    ),
+    "deform_roi_pool": (
+        lambda x, boxes, offset: ops.deform_roi_pool(x, boxes.float(), offset, 2, 0.5),
+        lambda n: (randn(n, 3, 4, n + 2), regions(n, 5), randn(n + 1, 2, 2, 2)),
+    ),
+    "carafe": (
+        lambda x, masks: ops.carafe(x, masks, 3, 2, 2),
+        lambda n: (randn(n, 4, 2, n), randn(n, 18, 4, 2 * n)),
+    ),
+    "rotated_feature_align": (
+        lambda x, boxes: ops.rotated_feature_align(x, boxes.float(), 0.5, 5),
+        lambda n: (randn(n, 3, 4, n), torch.randint(7, (n, 4, n, 5))),
+    ),
+    "pyramid_roi_align": (
+        lambda x, y, boxes: ops.pyramid_roi_align(
+            [x, y], boxes.float(), 2, [0.5, 0.25], finest_scale=2.0
+        ),
+        lambda n: (randn(n, 3, 4, n + 2), randn(n, 3, 2, n), regions(n, 5)),
+    ),
     "batch_norm": (
         lambda x, mean, var, weight, bias, residual: ops.batch_norm(
             x, mean, var, weight, bias, residual=residual, activation="silu"
@@ -97,6 +130,7 @@ CALLS = DIFFERENTIABLE | {
     ),
     "box_iou_rotated": (ops.box_iou_rotated, lambda n: (turned(n)[0], turned(n + 1)[0])),
     "nms": (lambda boxes, scores: ops.nms(boxes, scores, 0.1), upright),
+    "soft_nms": (ops.soft_nms, upright),
     "nms_padded": (lambda boxes, scores: ops.nms_padded(boxes, scores, 0.1, -1), upright),
     "batched_nms": (
         lambda boxes, scores, labels: ops.batched_nms(boxes, scores, labels, 0.1),
@@ -164,7 +198,7 @@ def test_a_traced_norm_trains():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(CALLS) - {"nms", "nms_padded", "batched_nms", "nms_rotated"})
+    "name", sorted(set(CALLS) - {"nms", "nms_padded", "batched_nms", "nms_rotated", "soft_nms"})
 )
 def test_forward_mode_raises_for_each_input(name):
     function, make = CALLS[name]
@@ -184,9 +218,7 @@ def test_forward_mode_raises_in_the_operators_that_graphs_call(name):
     case = find(name, "small")
     x, *rest = case.inputs(case.op.signatures[0])
     with pytest.raises(NotImplementedError, match=f"{name} has {NO_TANGENT}"):
-        func.jvp(
-            lambda x: getattr(torch.ops.opgraft, name)(x, *rest, *case.attr_values), (x,), (x,)
-        )
+        func.jvp(lambda x: backends.pytorch(case, [x, *rest]), (x,), (x,))
 
 
 def test_forward_mode_raises_through_other_transforms():

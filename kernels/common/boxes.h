@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "common/angles.h"
 #include "common/portable.h"
 
 namespace opgraft {
@@ -90,12 +91,7 @@ struct RotatedBox {
     const V radius = std::sqrt(w * w + h * h) / 2;
     if (!(w > 0 && area >= kLeastArea && (at[0] + at[1] + radius + angle) * 0 == 0)) return {};
     V sin, cos;
-#ifdef __CUDA_ARCH__
-    // sincosf keeps a table on the stack, for huge angles.
-    sincospif(static_cast<float>(fmod(angle * M_1_PI, 2.0)), &sin, &cos);
-#else
-    sin = std::sin(angle), cos = std::cos(angle);
-#endif
+    sine_and_cosine(angle, sin, cos);
     return {at[0], at[1], radius, area, w / 2, h / 2, sin, cos};
   }
 

@@ -12,6 +12,10 @@ DETECTION = {
     "nms_rotated_padded",
     "box_iou_rotated",
 }
+POOLING = {
+    *(f"{kind}roi_align{turn}" for kind in ("", "pyramid_") for turn in ("", "_rotated")),
+    *("deform_roi_pool", "carafe", "rotated_feature_align"),
+}
 PROFILE = {"x": [(1, 4, 3, 4, 4), (2, 4, 3, 9, 7), (3, 4, 3, 16, 16)]}
 
 
@@ -20,7 +24,7 @@ def clip(batch=2, height=9, width=7):
 
 
 class Everything(torch.nn.Module):
-    """Calls every operator but those of DETECTION, with nothing left at zero or one."""
+    """Calls every operator but DETECTION and POOLING, with nothing left at zero or one."""
 
     def __init__(self):
         super().__init__()

@@ -3,6 +3,10 @@
 A body is an onnxscript function in the operator's `body` module, or else is traced from its PyTorch
 reference. A scripted one must hold from opset 18 on, for every dtype and rank. It may branch only
 on whether an integer attribute equals a constant, so that inlining can resolve the branch.
+
+Two more scripts may stand beside it. `<name>_item` is needed where the last input is a list: it
+gets each item, and its results, joined along their first axis, are the body's last inputs. For a
+built-in operator, `<name>_on_rtx` takes the body's place in TensorRT-RTX, and is never stored.
 """
 
 import json
@@ -16,8 +20,9 @@ from onnx import helper
 
 from .._errors import InputError
 from .._libraries import PACKAGE
-from .._native import Op
-from .._registry import part
+from .._native import DOMAIN, Op
+from .._registry import find, part
+from .inline import expand
 from .model import EXTENSIONS
 from .scripts import constants_as_tensors, standalone
 
@@ -57,15 +62,37 @@ def metadata_for(ops: Iterable[Op]) -> dict[str, str]:
     return {EXTENSIONS: json.dumps(packages, sort_keys=True)} if packages else {}
 
 
-def _scripted(op: Op, script: Any) -> onnx.FunctionProto:
+def _over_list(
+    main: onnx.FunctionProto, item: onnx.FunctionProto, count: int
+) -> onnx.FunctionProto:
+    """`main`, as a function of `count` items."""
+    fixed, joined = main.input[: -len(item.output)], main.input[-len(item.output) :]
+    items, nodes = [f"item_{i}" for i in range(count)], []
+    for name in items:
+        results = [f"{name}_{each}" for each in joined]
+        nodes += expand(helper.make_node(item.name, [name], results, name), item)
+    for each in joined:
+        nodes.append(helper.make_node("Concat", [f"{i}_{each}" for i in items], [each], axis=0))
+    return onnx.FunctionProto(
+        input=[*fixed, *items],
+        output=main.output,
+        node=[*nodes, *main.node],
+        attribute=[*main.attribute, *item.attribute],
+        attribute_proto=[*main.attribute_proto, *item.attribute_proto],
+    )
+
+
+def _scripted(op: Op, script: Any, tensors: int) -> onnx.FunctionProto:
     source = standalone(script)
-    known = {attr.name for attr in op.attrs}
-    if op.inputs[-1].is_list or source.attribute_proto or not known.issuperset(source.attribute):
+    if op.inputs[-1].is_list:
+        if (item := getattr(part(op, "body"), f"{op.name}_item", None)) is None:
+            raise InputError(f"{op.name}: a scripted body of a list needs {op.name}_item beside it")
+        source = _over_list(source, standalone(item), tensors - len(op.inputs) + 1)
+    if source.attribute_proto or not {attr.name for attr in op.attrs}.issuperset(source.attribute):
         raise InputError(
-            f"{op.name}: a scripted body takes no list of inputs, and only the descriptor's "
-            "attributes, with no defaults"
+            f"{op.name}: a scripted body takes only the descriptor's attributes, with no defaults"
         )
-    if (len(source.input), len(source.output)) != (len(op.inputs), len(op.outputs)):
+    if (len(source.input), len(source.output)) != (tensors, len(op.outputs)):
         raise InputError(
             f"{op.name}: expected its body to have the descriptor's inputs and outputs"
         )
@@ -73,11 +100,24 @@ def _scripted(op: Op, script: Any) -> onnx.FunctionProto:
 
 
 def body(op: Op, opset: int, use: Use | None = None) -> onnx.FunctionProto:
-    """It has the operator's first node type. Only a scripted body needs no `use`."""
+    """It has the operator's first node type. A scripted one needs `use` only to count a list."""
     if script := getattr(part(op, "body"), op.name, None):
-        source = _scripted(op, script)
+        source = _scripted(op, script, len(use.shapes if use else op.inputs))
     else:
         source = import_module(f"{PACKAGE}._torch.traced_body").trace(op, opset, use)
+    return _as_body(op, opset, source)
+
+
+def use_bodies_for_rtx(model: onnx.ModelProto) -> None:
+    """Replaces those that TensorRT-RTX could not build, in place."""
+    for function in model.functions:
+        op = find(function.domain, function.name) if function.domain == DOMAIN else None
+        if op and (script := getattr(part(op, "body"), f"{op.name}_on_rtx", None)):
+            opset = next(each.version for each in function.opset_import if not each.domain)
+            function.CopyFrom(_as_body(op, opset, _scripted(op, script, len(op.inputs))))
+
+
+def _as_body(op: Op, opset: int, source: onnx.FunctionProto) -> onnx.FunctionProto:
     function = helper.make_function(
         op.library.domain,
         op.node_types[0],

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
 
-# The inputs in the descriptor's order, in any dtype, and the attributes by name.
-Example = tuple[list[NDArray[Any]], dict[str, Any]]
+# The inputs in the descriptor's order, in any dtype, and the attributes by name. An input is an
+# array, or a list of them.
+Example = tuple[list[Any], dict[str, Any]]
 
 CONVOLUTION = {"strides": [2, 1], "pads": [1, 0, 2, 1], "dilations": [1, 2], "groups": 1}
 CONVOLUTION_INPUT = (2, 16, 11, 13)

@@ -40,6 +40,32 @@ def channels_as_given(planes: Tensor, channels_last: int) -> Tensor:
 
 
 @script()
+def channels_moved_last(images: Tensor, channels_last: int) -> Tensor:
+    if channels_last == 0:
+        pixels = op.Transpose(images, perm=[0, 2, 3, 1])
+    else:
+        pixels = op.Identity(images)
+    return pixels
+
+
+@script()
+def channels_moved_back(pixels: Tensor, channels_last: int) -> Tensor:
+    """The reverse of `channels_moved_last`."""
+    if channels_last == 0:
+        images = op.Transpose(pixels, perm=[0, 3, 1, 2])
+    else:
+        images = op.Identity(pixels)
+    return images
+
+
+@script()
+def clamped(position: Tensor, size: Tensor) -> Tensor:
+    """Brings a position that is up to a pixel outside to the edge, and others to where it is 0."""
+    inside = (position >= -1.0) & (position <= real(size))
+    return op.Where(inside, op.Min(op.Relu(position), real(size - 1)), -2.0)
+
+
+@script()
 def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The pixel before, the weight of the one after, and whether each of the two is inside."""
     near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
@@ -61,6 +87,40 @@ def _weighted_rows(
 
 
 @script()
+def with_spare_row(table: Tensor) -> Tensor:
+    """In float32, with a last row of zeros for whatever is outside."""
+    return op.Pad(real(table), [0, 0, 1, 0])
+
+
+@script(default_opset=op)
+def bilinear_of_padded(
+    padded: Tensor,
+    first: Tensor,
+    step: Tensor,
+    y: Tensor,
+    x: Tensor,
+    h: Tensor,
+    w: Tensor,
+    scale: Tensor,
+) -> Tensor:
+    """`bilinear`, for a table that has its spare row."""
+    spare = dim(padded, 0) - 1
+    row, down, has_top, has_bottom = _neighbours(y, h)
+    column, across, has_left, has_right = _neighbours(x, w)
+    top = first + (row * w + column) * step
+    bottom = top + w * step
+    of_top = real(scale) * (1.0 - down)
+    of_bottom = real(scale) * down
+    of_left = 1.0 - across
+    return (
+        _weighted_rows(padded, spare, top, has_top & has_left, of_top * of_left)
+        + _weighted_rows(padded, spare, top + step, has_top & has_right, of_top * across)
+        + _weighted_rows(padded, spare, bottom, has_bottom & has_left, of_bottom * of_left)
+        + _weighted_rows(padded, spare, bottom + step, has_bottom & has_right, of_bottom * across)
+    )
+
+
+@script(default_opset=op)
 def bilinear(
     table: Tensor,
     first: Tensor,
@@ -76,18 +136,4 @@ def bilinear(
     Pixel p of an h by w image is row `first + p * step` of the table. The samples are gathered,
     which every runtime builds for sizes that are known only at run time.
     """
-    padded = op.Pad(real(table), [0, 0, 1, 0])
-    spare = dim(table, 0)
-    row, down, has_top, has_bottom = _neighbours(y, h)
-    column, across, has_left, has_right = _neighbours(x, w)
-    top = first + (row * w + column) * step
-    bottom = top + w * step
-    of_top = real(scale) * (1.0 - down)
-    of_bottom = real(scale) * down
-    of_left = 1.0 - across
-    return (
-        _weighted_rows(padded, spare, top, has_top & has_left, of_top * of_left)
-        + _weighted_rows(padded, spare, top + step, has_top & has_right, of_top * across)
-        + _weighted_rows(padded, spare, bottom, has_bottom & has_left, of_bottom * of_left)
-        + _weighted_rows(padded, spare, bottom + step, has_bottom & has_right, of_bottom * across)
-    )
+    return bilinear_of_padded(with_spare_row(table), first, step, y, x, h, w, scale)

@@ -5,11 +5,20 @@ import sys as _sys
 from .. import _torch  # noqa: F401  (first, as it says which extra provides torch)
 from .._operators.batch_norm.function import batch_norm, batch_norm_backward, batch_norm_forward
 from .._operators.box_iou_rotated.function import box_iou_rotated
+from .._operators.carafe.function import carafe
 from .._operators.deform_conv2d.function import deform_conv2d
 from .._operators.masked_columns.function import masked_col2im, masked_im2col
 from .._operators.masked_conv2d.function import masked_conv2d
 from .._operators.ms_deform_attn.function import ms_deform_attn
 from .._operators.nms.function import batched_nms, nms, nms_padded, nms_rotated
+from .._operators.roi_align.function import (
+    deform_roi_pool,
+    pyramid_roi_align,
+    roi_align,
+    roi_align_rotated,
+)
+from .._operators.rotated_feature_align.function import rotated_feature_align
+from .._operators.soft_nms.function import soft_nms
 from .._operators.temporal_interlace.function import temporal_interlace
 from .._operators.tin_shift.function import tin_shift
 
@@ -19,7 +28,9 @@ __all__ = [
     "batch_norm_forward",
     "batched_nms",
     "box_iou_rotated",
+    "carafe",
     "deform_conv2d",
+    "deform_roi_pool",
     "masked_col2im",
     "masked_conv2d",
     "masked_im2col",
@@ -27,6 +38,11 @@ __all__ = [
     "nms",
     "nms_padded",
     "nms_rotated",
+    "pyramid_roi_align",
+    "roi_align",
+    "roi_align_rotated",
+    "rotated_feature_align",
+    "soft_nms",
     "temporal_interlace",
     "tin_shift",
 ]

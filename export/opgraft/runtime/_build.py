@@ -24,6 +24,7 @@ from .._files import (
     write_atomically,
 )
 from .._libraries import Libraries, checked_libraries, for_tensorrt
+from .._onnx.bodies import use_bodies_for_rtx
 from .._onnx.compare import mention_flips
 from .._onnx.inline import drop_bodies, inline
 from .._onnx.model import interface, our_nodes, read_model, tensors
@@ -189,6 +190,8 @@ def build_engine(
     check_names("input", list(shapes or {}), inputs)
     chosen = _choose_backend(backend, bool(compute_capabilities), for_tensorrt(named))
     nodes = place(model, kernels, chosen.name)
+    if chosen.name == "tensorrt_rtx":
+        use_bodies_for_rtx(model)
     _prepare(model, nodes, tf32)
 
     targets, notes = _rtx.Targets(), []

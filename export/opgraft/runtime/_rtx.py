@@ -16,7 +16,7 @@ _LACKING = {
     "NonZero": f"give the model's results a fixed size, as ops.nms_padded does, or {_USE_TENSORRT}",
     "NonMaxSuppression": f"export with ops.nms_padded, or {_USE_TENSORRT}",
     "DeformConv": f"export with opgraft.to_onnx, or {_USE_TENSORRT}",
-    "RoiAlign": _USE_TENSORRT,
+    "RoiAlign": f"export with opgraft.to_onnx, or {_USE_TENSORRT}",
 }
 # By op type: an attribute, the only value that it may have, and the way out.
 _RESTRICTED = {

@@ -95,6 +95,7 @@ class Operator:
     each axis that is to be dynamic and a dot for the others; axes with one letter have one size. It
     may also be a function from the shapes and the attributes to those strings. `defaults` are
     attributes for every case. With `exact`, results may not differ from the reference's at all.
+    `no_gradient` names real inputs that get none, such as boxes.
     """
 
     name: str
@@ -104,6 +105,7 @@ class Operator:
     exact: bool = False
     differentiable: bool = True  # if it is an ONNX node
     package: str = PACKAGE
+    no_gradient: Sequence[str] = ()
     cases: list["Case"] = field(default_factory=list, init=False)
     bad_cases: list["Case"] = field(default_factory=list, init=False)
 

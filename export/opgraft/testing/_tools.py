@@ -24,11 +24,12 @@ def differentiable(case: Case) -> bool:
 def leaves(case: Case, dtype: str = "float32", device: str = "cpu") -> list[Any]:
     """The inputs, of which the reals need gradients if the operator has any."""
     signature = [dtype if name == "float32" else name for name in case.op.signatures[0]]
-    wanted = differentiable(case)
-    return [
-        t if t is None else t.to(device).requires_grad_(wanted and t.is_floating_point())
-        for t in case.inputs(signature)
-    ]
+    inputs = [t if t is None else t.to(device) for t in case.inputs(signature)]
+    for position, tensor in enumerate(inputs if differentiable(case) else ()):
+        wanted = case.op.input(position).name not in case.operator.no_gradient
+        if wanted and tensor is not None and tensor.is_floating_point():
+            tensor.requires_grad_()
+    return inputs
 
 
 def caller(case: Case) -> Callable[..., list[Tensor]]:

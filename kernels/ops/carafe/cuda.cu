@@ -1,0 +1,80 @@
+// For the masks' gradient, a team of lanes takes one output pixel of one group.
+#include "common/cuda/planes.cuh"
+#include "ops/carafe/op.h"
+
+namespace opgraft::cuda {
+namespace {
+
+using namespace reassembly;
+
+template <class T, int kWidth, bool kBack>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    reassemble(Blend<T, kBack> job, Tiling tiling) {
+  const Tile tile = tiling.tile();
+  const int64_t item = tile.image * job.g.groups + tile.group;
+  write_tile<kWidth>(job.out, tile, [&](int pixel, int64_t channel, float (&results)[kWidth]) {
+    const Pixels<const T> image = job.image(tile.image).from(channel);
+    job.for_each_term(item, pixel, [&](int source, T mask) {
+      add_scaled(load<kWidth>(image.at(source)), to_float(mask), results);
+    });
+  });
+}
+
+template <class T, bool kBack>
+void blend(const Call& call, const Blend<T, kBack>& job) {
+  const int alignment = common_alignment({job.from, job.out.data});
+  with_vector_width<T>(alignment, job.g.group_size(), [&](auto width) {
+    constexpr int kWidth = decltype(width)::value;
+    const Tiling tiling(job.out, job.g.small.images, job.g.groups, kWidth);
+    launch(call, reassemble<T, kWidth, kBack>, tiling.blocks, sizeof(Staged<kWidth>), job, tiling);
+  });
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    weigh_masks(Geometry g, Teams teams, Divider pixels, Divider groups, const T* features,
+                const T* grad, float* __restrict__ out) {
+  const Division<int64_t> at = pixels(teams.item());
+  const auto [image, group] = groups(at.quotient);
+  const int64_t channels = g.group_size();
+  const int pixel = static_cast<int>(at.remainder);
+  const Pixels<const T> sources = g.small.image(features, image).from(group * channels);
+  const T* mine = g.large.image(grad, image).from(group * channels).at(pixel);
+  g.for_each_source(pixel, [&](int tap, int source) {
+    const float share =
+        dot_share<kWidth>(teams, sources.at(source), mine, source < 0 ? 0 : channels);
+    const float sum = team_sum(teams, share);
+    if (teams.lane() == 0 && !teams.spare()) out[g.mask(at.quotient, tap, pixel)] = sum;
+  });
+}
+
+template <class T>
+void backward(const Call& call) {
+  const Geometry g(call.problem);
+  const T *features = call.in<T>(kFeatures), *grad = call.in<T>(kGradOutput);
+  blend(call, Blend<T, true>(call, grad));
+  with_vector_width<T>(common_alignment({features, grad}), g.group_size(), [&](auto width) {
+    const Teams teams(g.small.images * g.groups * g.large.pixels(), g.group_size(), width);
+    launch(call, weigh_masks<T, decltype(width)::value>, teams.blocks(), 0, g, teams,
+           Divider(g.large.pixels()), Divider(g.groups), features, grad,
+           call.out<float>(kGradMasks));
+  });
+}
+
+template <class T>
+void forward(const Call& call) {
+  Workspace space(call.workspace);
+  blend(call, Blend<T, false>(call, with_channels_last<T>(call, kFeatures, space)));
+}
+
+}  // namespace
+
+void carafe(const Call& call) {
+  with_gpu_type(call.problem.data_type(), [&](auto type) { forward<decltype(type)>(call); });
+}
+
+void carafe_backward(const Call& call) {
+  with_gpu_type(call.problem.data_type(), [&](auto type) { backward<decltype(type)>(call); });
+}
+
+}  // namespace opgraft::cuda
