@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from . import function
+from ..._torch.arguments import pair
+from . import function, mmcv
 
 
 def _deform_conv2d(ctx: Any, input: Tensor, offset: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -21,6 +22,11 @@ def _modulated_deform_conv2d(
     *rest: Any,
 ) -> Tensor:
     stride, padding, dilation = (*rest, *(1, 0, 1)[len(rest) :])[:3]
+    if mask is not None:
+        steps = (pair("deform_conv2d", "a step", each) for each in (stride, padding, dilation))
+        sides = zip(input.shape[2:], weight.shape[2:], *steps, strict=True)
+        size = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides]
+        offset, mask = mmcv.as_mmcv_reads(offset, size), mmcv.as_mmcv_reads(mask, size)
     return function.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 

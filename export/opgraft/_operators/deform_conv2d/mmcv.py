@@ -6,7 +6,9 @@ The buffers and `im2col_step` that it passes go unused, and kernel sizes come fr
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._torch.arguments import wide
 from ...compat.mmcv._outputs import fill
@@ -133,6 +135,28 @@ def deform_conv_backward_parameters(
     gradWeight.add_(found[2], alpha=call.given["scale"])
 
 
+def as_mmcv_reads(planes: Tensor, size: Any) -> Tensor:
+    """Offsets or masks of a modulated convolution whose output has this height and width.
+
+    mmcv does not check their size, and reads the start of each image's memory as if it were right.
+    mmdetection's DyHead passes those of a larger level, and its checkpoints have learned that.
+    """
+    height, width = size
+    area = height * width
+    if planes.dim() != 4 or not statically_known_true(planes.shape[2] * planes.shape[3] > area):
+        return planes
+    start = planes.flatten(1)[:, : planes.shape[1] * area]
+    return start.reshape(*planes.shape[:2], height, width)
+
+
+def _fill_start(name: str, target: Tensor, found: Tensor) -> None:
+    """The gradient through `as_mmcv_reads`."""
+    if found.shape != target.shape:
+        unread = target.shape[1:].numel() - found.shape[1:].numel()
+        found = F.pad(found.flatten(1), (0, unread)).view(target.shape)
+    fill(name, target, found)
+
+
 def modulated_deform_conv_forward(
     input: Tensor,
     weight: Tensor,
@@ -146,6 +170,7 @@ def modulated_deform_conv_forward(
     **keywords: int,
 ) -> None:
     call = _Numbers(_MODULATED, numbers, keywords)
+    offset, mask = (as_mmcv_reads(each, output.shape[2:]) for each in (offset, mask))
     added = bias if call.given["with_bias"] else None
     fill("output", output, _convolve(input, offset, weight, mask, added, call.settings))
 
@@ -168,11 +193,12 @@ def modulated_deform_conv_backward(
     **keywords: int,
 ) -> None:
     call = _Numbers(_MODULATED, numbers, keywords)
+    offset, mask = (as_mmcv_reads(each, grad_output.shape[2:]) for each in (offset, mask))
     found = _gradients(input, offset, weight, mask, grad_output, call.settings)
     fill("grad_input", grad_input, found[0])
-    fill("grad_offset", grad_offset, found[1])
+    _fill_start("grad_offset", grad_offset, found[1])
     fill("grad_weight", grad_weight, found[2])
-    fill("grad_mask", grad_mask, found[3])
+    _fill_start("grad_mask", grad_mask, found[3])
     if call.given["with_bias"]:
         fill("grad_bias", grad_bias, grad_output.sum((0, 2, 3)))
 
