@@ -169,6 +169,9 @@ def test_the_body_for_rtx_is_exact(name):
         pytest.param("roi_align_rotated", "max", marks=pytest.mark.slow),
         pytest.param("pyramid_roi_align", "small", marks=pytest.mark.slow),
         ("pyramid_roi_align_rotated", "channels_last"),
+        ("deform_roi_pool", "small"),
+        ("carafe", "groups"),
+        ("rotated_feature_align", "small"),
     ],
 )
 def test_rtx_builds_it(op, name, tmp_path):
@@ -178,7 +181,8 @@ def test_rtx_builds_it(op, name, tmp_path):
     onnx.save(backends.model_of(case, inputs), source)
     feeds = backends.feeds_of(case, inputs)
     shapes = {name: [array.shape] * 3 for name, array in feeds.items()}
-    shapes["boxes"][2] = (100, feeds["boxes"].shape[1])
+    for arg in (arg for arg in case.op.inputs if arg.doc.startswith("[K")):
+        shapes[arg.name][2] = (100, *feeds[arg.name].shape[1:])
     report = opgraft.build_engine(
         source, tmp_path / "m.engine", backend="tensorrt_rtx", shapes=shapes
     )

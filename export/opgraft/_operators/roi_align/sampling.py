@@ -152,7 +152,7 @@ def _plan(
         dim(image, 0), op.Reshape(output_height, [1]), op.Reshape(output_width, [1]), axis=0
     )
     zeros = op.Expand(0.0, op.Concat(bins, dim(table, 1), axis=0))
-    corners = op.Slice(geometry, [2], [4], [0]) + shifts + op.Expand(0.0, bins)
+    corners = op.Expand(op.Slice(geometry, [2], [4], [0]) + shifts, bins)
     mark = op.Unsqueeze(op.Where(good, real(1), NAN), [3])
     return zeros, most, places, corners, mark, mark / op.Unsqueeze(real(op.Max(count, 1)), [3])
 
