@@ -59,6 +59,16 @@ def channels_moved_back(pixels: Tensor, channels_last: int) -> Tensor:
 
 
 @script()
+def channels_moved_second(images: Tensor, channels_last: int) -> Tensor:
+    """`channels_as_given` is its reverse."""
+    if channels_last == 0:
+        planes = op.Identity(images)
+    else:
+        planes = op.Transpose(images, perm=[0, 3, 1, 2])
+    return planes
+
+
+@script()
 def clamped(position: Tensor, size: Tensor) -> Tensor:
     """Brings a position that is up to a pixel outside to the edge, and others to where it is 0."""
     inside = (position >= -1.0) & (position <= real(size))

@@ -9,6 +9,7 @@ from onnxscript.onnx_types import TensorType as Tensor
 from .._scripts import (
     bilinear,
     channels_as_given,
+    channels_moved_last,
     count_to,
     dim,
     real,
@@ -45,10 +46,7 @@ def deform_conv2d(
     channels_last: int,
     offset_groups: int,
 ) -> Tensor:
-    if channels_last == 1:
-        pixels = op.Identity(input)
-    else:
-        pixels = op.Transpose(input, perm=[0, 2, 3, 1])
+    pixels = channels_moved_last(input, channels_last)
     batch = dim(pixels, 0)
     h = dim(pixels, 1)
     w = dim(pixels, 2)

@@ -4,9 +4,7 @@ from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
 
-from .._scripts import (
-    channels_as_given,
-)
+from .._scripts import channels_as_given, channels_moved_second
 
 
 @script()
@@ -21,10 +19,7 @@ def masked_conv2d(
     groups: int,
     channels_last: int,
 ) -> Tensor:
-    if channels_last == 0:
-        planes = op.Identity(input)
-    else:
-        planes = op.Transpose(input, perm=[0, 3, 1, 2])
+    planes = channels_moved_second(input, channels_last)
     dense = op.Conv(
         planes, weight, bias, strides=strides, pads=pads, dilations=dilations, group=groups
     )

@@ -10,7 +10,15 @@ from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
 
-from .._scripts import INT64, channels_as_given, channels_moved_back, channels_moved_last, dim, real
+from .._scripts import (
+    INT64,
+    channels_as_given,
+    channels_moved_back,
+    channels_moved_last,
+    channels_moved_second,
+    dim,
+    real,
+)
 from .sampling import NAN, at_least_a_pixel, grid_of, maxima, means, pool
 
 
@@ -192,10 +200,7 @@ def roi_align(
     channels_last: int,
 ) -> Tensor:
     """The layout is settled first, as ONNX Runtime fails to inline a branch on it beside a Loop."""
-    if channels_last == 0:
-        planes = real(input)
-    else:
-        planes = op.Transpose(real(input), perm=[0, 3, 1, 2])
+    planes = channels_moved_second(real(input), channels_last)
     if mode == 0:
         output = _standard(
             planes, boxes, output_height, output_width, spatial_scale, sampling_ratio, aligned
@@ -209,7 +214,6 @@ def roi_align(
             level,
             image,
             geometry,
-            real(0),
             output_height,
             output_width,
             sampling_ratio,

@@ -115,10 +115,10 @@ def _plan(
     output_height: int,
     output_width: int,
     sampling_ratio: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Zeros for the bins, the number of turns, `_sample`'s places and corners, and two factors.
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Zeros for the bins, the number of turns, `_sample`'s places and corners, and a mark.
 
-    The first factor is NaN for a bad box, and otherwise 1. The second turns a sum into a mean.
+    The mark is a factor, which is NaN for a bad box and otherwise 1.
     """
     heights = op.Gather(sizes, 1, axis=1)
     widths = op.Gather(sizes, 2, axis=1)
@@ -146,15 +146,14 @@ def _plan(
         op.Unsqueeze(columns, [0]),
         axis=0,
     )
-    count = rows * columns
-    most = op.ReduceMax(op.Pad(op.Reshape(count, [-1]), [0, 1]), keepdims=0)
+    most = op.ReduceMax(op.Pad(op.Reshape(rows * columns, [-1]), [0, 1]), keepdims=0)
     bins = op.Concat(
         dim(image, 0), op.Reshape(output_height, [1]), op.Reshape(output_width, [1]), axis=0
     )
     zeros = op.Expand(0.0, op.Concat(bins, dim(table, 1), axis=0))
     corners = op.Expand(op.Slice(geometry, [2], [4], [0]) + shifts, bins)
     mark = op.Unsqueeze(op.Where(good, real(1), NAN), [3])
-    return zeros, most, places, corners, mark, mark / op.Unsqueeze(real(op.Max(count, 1)), [3])
+    return zeros, most, places, corners, mark
 
 
 @script()
@@ -175,7 +174,7 @@ def means(
     `geometry` is [8, K, 1, 1]: the y and x of the origin, the top and left from there, the height
     and width, and the sine and cosine of the angle. `shifts` move each bin's top and left.
     """
-    zeros, most, places, corners, _mark, share = _plan(
+    zeros, most, places, corners, mark = _plan(
         table, sizes, level, image, geometry, shifts, output_height, output_width, sampling_ratio
     )
     padded = with_spare_row(table)
@@ -188,7 +187,8 @@ def means(
         return again, added
 
     sums = op.Loop(op.Constant(value_int=_MAX_TURNS), most > 0, zeros, body=turn)
-    return sums * share
+    count = op.Max(_field(places, 3) * _field(places, 4), 1)
+    return sums * (mark / op.Unsqueeze(real(count), [3]))
 
 
 @script()
@@ -198,13 +198,12 @@ def maxima(
     level: Tensor,
     image: Tensor,
     geometry: Tensor,
-    shifts: Tensor,
     output_height: int,
     output_width: int,
     sampling_ratio: int,
 ) -> Tensor:
-    zeros, most, places, corners, mark, _share = _plan(
-        table, sizes, level, image, geometry, shifts, output_height, output_width, sampling_ratio
+    zeros, most, places, corners, mark = _plan(
+        table, sizes, level, image, geometry, real(0), output_height, output_width, sampling_ratio
     )
     padded = with_spare_row(table)
 
@@ -233,7 +232,6 @@ def pool(
     mode: int,
     channels_last: int,
 ) -> Tensor:
-    shifts = op.Constant(value_float=0.0)
     if mode == 0:
         pooled = means(
             table,
@@ -241,7 +239,7 @@ def pool(
             level,
             image,
             geometry,
-            shifts,
+            real(0),
             output_height,
             output_width,
             sampling_ratio,
@@ -253,7 +251,6 @@ def pool(
             level,
             image,
             geometry,
-            shifts,
             output_height,
             output_width,
             sampling_ratio,

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
+
+from ..._torch.arguments import wide
 
 # The most elements that one temporary of a chunk should hold.
 CHUNK_ELEMENTS = 1 << 20
@@ -23,7 +24,7 @@ def widened(name: str, tensor: Tensor) -> Tensor:
     """Gives the values in at least float32, and outside autograd as a compiled function would."""
     if not tensor.is_floating_point():
         raise TypeError(f"expected {name} of a floating-point type, got {tensor.dtype}")
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.detach().to(wide(tensor.dtype))
 
 
 def chunks(count: int, elements_each: int) -> Iterator[slice]:
