@@ -169,6 +169,11 @@ X, BOXES = torch.ones(1, 4, 3, 3), torch.ones(3, 5)
             "add up to the value's length of 15, got 14",
         ),
         (
+            lambda: ops.ms_deform_attn(*ms_deform_attn.five_points(), points=5),
+            TypeError,
+            "points to be a list of ints, got 5",
+        ),
+        (
             attention(1, torch.ones(2, 2)),
             TypeError,
             "spatial_shapes to be int32 or int64, got float32",

@@ -57,7 +57,7 @@ def test_no_kernel_spills():
         "shift_runs<uint4",
         r"(interlace_(forward|backward)|map_\w+)<(float, 4|\S+, 8)[,>]",
         "prepare<",
-        r"attend<(float, 4|\S+, 8)>",
+        r"attend<(float, 4|\S+, 8),",
         r"pool_boxes<(float, 4|\S+, 8),",
     ],
 )
@@ -87,7 +87,7 @@ def test_sampling_reads_16_bytes_and_adds_them_in_one_atomic():
     for name, code in matching("gather_gemm<.*Samples|compare<"):
         assert re.search(r"LDG\S*\.128", code), name
     for name, code in (
-        matching(r"(attend_backward|sample_backward|spread_means)<\S+, 4>")
+        matching(r"(attend_backward|sample_backward|spread_means)<\S+, 4[,>]")
         if kernels()[0] >= 90
         else ()
     ):

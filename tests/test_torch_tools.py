@@ -79,6 +79,12 @@ DIFFERENTIABLE = {
         lambda n: (randn(n, 4, 4, n + 1), randn(n, 8, 3, n), randn(2, 2, 2, 2), randn(n, 4, 3, n)),
     ),
     "ms_deform_attn": (ops.ms_deform_attn, attention),
+    "ms_deform_attn-points": (
+        lambda value, shapes, starts, at, weights: ops.ms_deform_attn(
+            value, shapes, starts, at.flatten(3, 4), weights.flatten(3), points=(2, 4)
+        ),
+        attention,
+    ),
     "roi_align": (
         lambda x, boxes: ops.roi_align(x, boxes.float(), (2, 3), 0.5),
         lambda n: (randn(n, 3, 4, n + 2), regions(n, 5)),

@@ -92,3 +92,78 @@ op.bad(
 )
 op.bad("levels", replaced(1, torch.ones(3, 2)), r"spatial_shapes of shape \[L, 2\] = \[2, 2\]")
 op.bad("weights", replaced(4, randn(2, 5, 2, 6)), "attention_weights of shape")
+
+
+def ragged_reference(value, shapes, starts, locations, weights, *, points):
+    levels = zip(shapes, starts, locations.split(points, 3), weights.split(points, 3), strict=True)
+    return sum(
+        reference(value, shape[None], start[None], at.unsqueeze(3), scale.unsqueeze(3))
+        for shape, start, at, scale in levels
+    )
+
+
+RAGGED_AXES = ["bs", "", "", "bq", "bq"]
+ragged = Operator("ms_deform_attn_ragged", ragged_reference, RAGGED_AXES)
+ragged_backward = Operator(
+    "ms_deform_attn_ragged_backward", gradients_of(ragged_reference), [*RAGGED_AXES, "bq"]
+)
+
+
+def ragged_inputs(levels, points, **sizes):
+    *given, locations, weights = inputs(levels, points=sum(points), **sizes)
+    return [*given, locations[:, :, :, 0].contiguous(), weights[:, :, :, 0].contiguous()]
+
+
+def both_ragged(name, levels, points, change=lambda given: None, **sizes):
+    def make():
+        given = ragged_inputs(levels, points, **sizes)
+        change(given)
+        return given
+
+    def with_gradient():
+        given = make()
+        return [*given, randn(*ragged_reference(*given, points=points).shape)]
+
+    ragged.case(name, make, points=points)
+    ragged_backward.case(name, with_gradient, points=points)
+
+
+def spoil_every_other_query(given):
+    """The CPU kernel's vectors reach into the next item, which must have no effect."""
+    given[3][:, 1::2] = float("nan")
+
+
+both_ragged("small", [(3, 4), (2, 1)], [1, 3], queries=2, channels=3)
+both_ragged(
+    "d_fine", [(9, 14), (5, 7), (3, 4)], [3, 6, 3], batch=1, queries=53, heads=8, channels=32
+)
+both_ragged("equal_points", LEVELS, [2, 2], channels=6)
+both_ragged("one_of_each", [(1, 1)], [1], batch=1, queries=9, heads=1, channels=1)
+both_ragged("many_points", LEVELS, [19, 14], channels=39)
+both_ragged("most_levels", [(2, 3), (3, 1)] * 8, [1, 2, 3, 1] * 4, queries=2, channels=4)
+both_ragged("empty_level", [(2, 3), (0, 4), (4, 1)], [2, 5, 1])
+both_ragged("no_queries", LEVELS, [1, 2], queries=0)
+both_ragged("no_images", LEVELS, [1, 2], batch=0)
+both_ragged("not_finite", LEVELS, [4, 1], spoil_every_other_query)
+
+
+def five_points():
+    return ragged_inputs(LEVELS, [2, 3])
+
+
+ragged.bad("sum", five_points, r"sum\(points\), 2\] = \[2, 5, 2, 6, 2\]", points=[3, 3])
+ragged.bad("levels", five_points, r"\[len\(points\), 2\] = \[3, 2\]", points=[2, 2, 1])
+ragged.bad("no_points", five_points, "points to be at least 1, got 0", points=[5, 0])
+ragged.bad("level_axis", lambda: inputs(LEVELS), "sampling_locations", points=[3, 3])
+ragged.bad(
+    "weights",
+    lambda: [*five_points()[:4], randn(2, 5, 2, 4)],
+    "attention_weights of shape",
+    points=[2, 3],
+)
+ragged.bad(
+    "too_many_levels",
+    lambda: ragged_inputs([(1, 2)] * 17, [1] * 17),
+    "at most 16 levels, got 17",
+    points=[1] * 17,
+)

@@ -7,6 +7,7 @@ from opgraft import nn, ops
 DYNAMIC = ({0: "batch", 3: "height", 4: "width"},)
 DETECTION = {
     "ms_deform_attn",
+    "ms_deform_attn_ragged",
     "deform_conv2d",
     "nms_padded",
     "nms_rotated_padded",

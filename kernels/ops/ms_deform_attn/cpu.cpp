@@ -29,16 +29,23 @@ template <class T>
 class Forward {
  public:
   explicit Forward(const Call& call)
-      : g_(call.problem), locations_(call, kLocations), weights_(call, kWeights) {}
+      : g_(call.problem),
+        all_samples_(call.problem.in[kWeights].count()),
+        locations_(call, kLocations),
+        weights_(call, kWeights) {}
 
   // Spreads the levels over their samples. The last vector is filled up with empty levels.
   void set_levels(const Levels& levels, void* scratch) {
     levels_ = static_cast<LevelLanes*>(scratch);
-    for (int s = 0; s < ceil_div(g_.samples(), kLanes<T>) * kLanes<T>; ++s) {
-      const Level level = s < g_.samples() ? levels[s / g_.points] : Level{};
-      LevelLanes& to = levels_[s / kLanes<T>];
-      to.h[s % kLanes<T>] = level.h, to.w[s % kLanes<T>] = level.w;
-      to.start[s % kLanes<T>] = level.start;
+    std::fill_n(levels_, ceil_div(g_.samples, kLanes<T>), LevelLanes{});
+    for (int l = 0; l < g_.levels; ++l) {
+      const Level level = levels[l];
+      const Span span = g_.samples_of(l);
+      for (int s = span.first; s < span.first + span.count; ++s) {
+        LevelLanes& to = levels_[s / kLanes<T>];
+        to.h[s % kLanes<T>] = level.h, to.w[s % kLanes<T>] = level.w;
+        to.start[s % kLanes<T>] = level.start;
+      }
     }
   }
 
@@ -77,8 +84,9 @@ class Forward {
     return Unsigned(whole);
   }
 
-  OPGRAFT_INLINE void find(Corners& corners, int64_t first, int count,
-                           const LevelLanes& level) const {
+  // Partial loads are slow, so this reads on into the next item, whose lanes are never used.
+  OPGRAFT_INLINE void find(Corners& corners, int64_t first, const LevelLanes& level) const {
+    const int count = static_cast<int>(std::min<int64_t>(kLanes<T>, all_samples_ - first));
     const Vec<T> low = read(locations_, 2 * first, 2 * count);
     const Vec<T> high = read(locations_, 2 * first + kLanes<T>, 2 * count - kLanes<T>);
     Fractions<Vec<T>> at = {shuffle<Alternate<1>>(low, high), shuffle<Alternate<0>>(low, high)};
@@ -97,10 +105,10 @@ class Forward {
   OPGRAFT_INLINE void add(int64_t item, const T* head, int64_t stride, T* out, Lanes lanes) const {
     alignas(kVectorBytes) static const T kOutside[kMostVectors * kLanes<T>] = {};
     Vec<T> sum[2][kVectors] = {};  // two, so that additions do not wait for each other
-    for (int first = 0; first < g_.samples(); first += kLanes<T>) {
-      const int count = std::min(kLanes<T>, g_.samples() - first);
+    for (int first = 0; first < g_.samples; first += kLanes<T>) {
+      const int count = std::min(kLanes<T>, g_.samples - first);
       Corners corners;
-      find(corners, item * g_.samples() + first, count, levels_[first / kLanes<T>]);
+      find(corners, item * g_.samples + first, levels_[first / kLanes<T>]);
       for (int s = 0; s < count; ++s) {
 #pragma GCC unroll 4
         for (int k = 0; k < kCorners; ++k) {
@@ -117,6 +125,7 @@ class Forward {
   }
 
   const Geometry g_;
+  const int64_t all_samples_;
   const Reals<T> locations_, weights_;
   LevelLanes* levels_ = nullptr;
 };
@@ -147,7 +156,7 @@ void forward(const Call& call) {
   T* copy = static_cast<T*>(scratch.value);
   if (scratch.by_head) copy_by_head(call, g, copy);
 
-  const int64_t item_bytes = int64_t{g.samples()} * g.channels * sizeof(T);
+  const int64_t item_bytes = int64_t{g.samples} * g.channels * sizeof(T);
   parallel_rows(call, g.batch * g.heads, g.queries, item_bytes,
                 [&](int64_t row, int64_t first, int64_t last) {
                   const int64_t b = row / g.heads, m = row % g.heads;
@@ -173,12 +182,13 @@ void backward(const Call& call) {
     const int64_t b = task / g.heads, m = task % g.heads;
     for (int l = 0; l < g.levels; ++l) {
       const Level level = levels[l];
+      const Span span = g.samples_of(l);
       const int64_t image = g.head_start(b, m) + level.start * g.stride();
       for (int64_t q = 0; q < g.queries; ++q) {
         const int64_t item = (b * g.queries + q) * g.heads + m,
-                      first = item * g.samples() + l * g.points;
+                      first = item * g.samples + span.first;
         const T* grad = call.in<T>(kGradOutput) + item * g.channels;
-        for (int64_t i = first; i < first + g.points; ++i) {
+        for (int64_t i = first; i < first + span.count; ++i) {
           const auto sample = level.sample(read(locations, 2 * i), read(locations, 2 * i + 1));
           const Wide<T> scale = read(weights, i);
           const auto sum = weigh_slopes(sample, call.in<T>(kValue) + image, g.stride(), grad,

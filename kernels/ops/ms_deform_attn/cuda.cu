@@ -36,7 +36,7 @@ struct Job {
 };
 
 // A unit is kWidth channels of one item. Each warp takes `units` of them, a power of two.
-template <class T, int kWidth>
+template <class T, int kWidth, bool kListed>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     attend(Job<T> job, Divider per_item, int units, T* __restrict__ out) {
   const Geometry& g = job.g;
@@ -50,9 +50,10 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   for (int l = lane / units; live && l < g.levels; l += kWarpSize / units) {
     const Level level = job.levels[l];
     const T* image = head + level.start * g.stride();
-    const int64_t first = item * g.samples() + l * g.points;
+    const Span span = g.samples_of<kListed>(l);
+    const int64_t first = item * g.samples + span.first;
 #pragma unroll 2
-    for (int p = 0; p < g.points; ++p) {
+    for (int p = 0; p < span.count; ++p) {
       const Sample<float> sample = job.sample(level, first + p);
       const float scale = read(job.weights, first + p);
       Pack<T, kWidth> at[kCorners];
@@ -85,22 +86,25 @@ void forward(const Call& call) {
     int units = kWarpSize;
     while (units > 1 && kWarpSize / units < job.g.levels && total < enough * kWarps * units)
       units /= 2;
-    launch(call, attend<T, decltype(width)::value>, ceil_div(total, kWarps * units), 0, job,
-           Divider(per_item), units, call.out<T>(0));
+    constexpr int kWidth = decltype(width)::value;
+    launch(call, job.g.listed ? attend<T, kWidth, true> : attend<T, kWidth, false>,
+           ceil_div(total, kWarps * units), 0, job, Divider(per_item), units, call.out<T>(0));
   });
 }
 
-// A team takes one level of one item.
-template <class T, int kWidth>
+// A team takes one level of one item. All teams of a warp have to reach its shuffles equally often,
+// so where the levels' points are listed, a team takes one sample.
+template <class T, int kWidth, bool kListed>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    attend_backward(Job<T> job, Teams teams, Divider levels, const T* grad, float* grad_value,
+    attend_backward(Job<T> job, Teams teams, Divider per_item, const T* grad, float* grad_value,
                     float* grad_locations, float* grad_weights) {
   const Geometry& g = job.g;
-  const auto [item, l] = levels(teams.item());
-  const Level level = job.levels[static_cast<int>(l)];
+  const auto [item, part] = per_item(teams.item());
+  const Level level = job.levels[kListed ? g.level_of(int(part)) : int(part)];
   const int64_t image = job.head_start(item) + level.start * g.stride();
-  for (int p = 0; p < g.points; ++p) {
-    const int64_t index = teams.item() * g.points + p;
+  const int points = kListed ? 1 : g.points;
+  for (int p = 0; p < points; ++p) {
+    const int64_t index = teams.item() * points + p;
     const float scale = read(job.weights, index);
     const Slopes<float> sum = backpropagate<kWidth, T>(
         teams, job.sample(level, index), scale, job.value + image, grad_value + image, g.stride(),
@@ -119,10 +123,13 @@ void backward(const Call& call) {
   float* grad_value = call.out<float>(kGradValue);
   fill_bytes(call, grad_value, 0, call.problem.out[kGradValue].bytes());
   with_atomic_width<T>({job.value, grad}, grad_value, job.g.channels, [&](auto width) {
-    const Teams teams(job.g.items() * job.g.levels, job.g.channels, width);
-    launch(call, attend_backward<T, decltype(width)::value>, teams.blocks(), 0, job, teams,
-           Divider(job.g.levels), grad, grad_value, call.out<float>(kGradLocations),
-           call.out<float>(kGradWeights));
+    const int per_item = job.g.listed ? job.g.samples : job.g.levels;
+    const Teams teams(job.g.items() * per_item, job.g.channels, width);
+    constexpr int kWidth = decltype(width)::value;
+    launch(call,
+           job.g.listed ? attend_backward<T, kWidth, true> : attend_backward<T, kWidth, false>,
+           teams.blocks(), 0, job, teams, Divider(per_item), grad, grad_value,
+           call.out<float>(kGradLocations), call.out<float>(kGradWeights));
   });
 }
 

@@ -1,6 +1,7 @@
 // Multi-scale deformable attention. For each item, which is one query's head:
 //   output = sum over levels and points of weight * value[level](x * W - 0.5, y * H - 0.5)
-// with bilinear samples that are zero outside the level.
+// with bilinear samples that are zero outside the level. An item's samples lie level by
+// level. Either every level has P of them, or the attribute `points` lists how many each has.
 //
 // Every sample reads four rows of D channels from scattered places, so the caches' bandwidth bounds
 // it. Nothing is written but the output.
@@ -21,6 +22,13 @@ enum Gradient { kGradValue, kGradLocations, kGradWeights };
 
 // Of S, of D, and of the samples in one item.
 constexpr int64_t kMaxSize = 1 << 30;
+// Where the levels' points are listed, as the list travels in a CUDA kernel's arguments.
+constexpr int kMaxListedLevels = 16;
+
+// Some of an item's samples.
+struct Span {
+  int first, count;
+};
 
 struct Geometry {
   explicit Geometry(const Problem& problem)
@@ -29,10 +37,34 @@ struct Geometry {
         heads(problem.in[kValue][2]),
         queries(problem.in[kWeights][1]),
         channels(static_cast<int>(problem.in[kValue][3])),
-        levels(static_cast<int>(problem.in[kWeights][3])),
-        points(static_cast<int>(problem.in[kWeights][4])) {}
+        levels(static_cast<int>(problem.in[kShapes][0])),
+        samples(static_cast<int>(problem.in[kWeights].count(3))),
+        listed(!problem.op->attrs.empty()) {
+    if (!listed) {
+      points = static_cast<int>(problem.in[kWeights][4]);
+      return;
+    }
+    const std::vector<double>& counts = problem.attrs.list("points");
+    for (int l = 0; l < levels; ++l) firsts[l + 1] = firsts[l] + static_cast<int>(counts[l]);
+  }
 
-  OPGRAFT_PORTABLE int samples() const { return levels * points; }
+  // CUDA kernels are compiled for one answer to `listed`, as asking would cost them registers.
+  template <bool kListed>
+  OPGRAFT_PORTABLE Span samples_of(int level) const {
+    if constexpr (kListed)
+      return {firsts[level], firsts[level + 1] - firsts[level]};
+    else
+      return {level * points, points};
+  }
+  Span samples_of(int level) const {
+    return listed ? samples_of<true>(level) : samples_of<false>(level);
+  }
+  // Only where the points are listed.
+  OPGRAFT_PORTABLE int level_of(int sample) const {
+    int level = 0;
+    while (firsts[level + 1] <= sample) ++level;
+    return level;
+  }
   OPGRAFT_PORTABLE int64_t items() const { return batch * queries * heads; }
   // From one pixel of a head to the next.
   OPGRAFT_PORTABLE int64_t stride() const { return heads * channels; }
@@ -41,7 +73,10 @@ struct Geometry {
   }
 
   int64_t batch, length, heads, queries;
-  int channels, levels, points;
+  int channels, levels, samples;
+  bool listed;
+  int points = 0;                         // on every level, unless they are listed
+  int firsts[kMaxListedLevels + 1] = {};  // each level's first sample, if they are
 };
 
 struct Level {
@@ -79,8 +114,8 @@ struct CpuScratch {
 
   CpuScratch(const Problem& problem, Workspace& space) {
     const Geometry g(problem);
-    by_head = g.heads > 1 && g.queries * g.samples() >= kLeastReuse * g.length;
-    levels = space.take<char>((g.samples() + kMostLanes) * 3 * sizeof(int64_t));
+    by_head = g.heads > 1 && g.queries * g.samples >= kLeastReuse * g.length;
+    levels = space.take<char>((g.samples + kMostLanes) * 3 * sizeof(int64_t));
     value = space.take<char>(by_head ? problem.in[kValue].bytes() : 0);
   }
 

@@ -14,3 +14,14 @@ def ms_deform_attn(random: RandomState) -> Example:
 def ms_deform_attn_backward(random: RandomState) -> Example:
     inputs, attrs = ms_deform_attn(random)
     return [*inputs, random.randn(2, 11, 3 * 16)], attrs
+
+
+def ms_deform_attn_ragged(random: RandomState) -> Example:
+    (*levels, locations, weights), _ = ms_deform_attn(random)
+    samples = locations.reshape(2, 11, 3, 8, 2), weights.reshape(2, 11, 3, 8)
+    return [*levels, *samples], {"points": [3, 5]}
+
+
+def ms_deform_attn_ragged_backward(random: RandomState) -> Example:
+    inputs, attrs = ms_deform_attn_ragged(random)
+    return [*inputs, random.randn(2, 11, 3 * 16)], attrs

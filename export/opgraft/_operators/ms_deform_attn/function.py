@@ -1,3 +1,4 @@
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,14 +17,26 @@ _INPUTS = [
 ]
 
 
-def _backward(saved: Any, grad: Tensor) -> list[Tensor | None]:
+def _input_gradients(
+    kernel: Callable[..., Any], saved: Any, grad: Tensor, **attrs: Any
+) -> list[Tensor | None]:
     warn_of_atomics("ms_deform_attn", grad)
-    value, locations, weights = gradients(*(getattr(saved, name) for name in _INPUTS), grad)
+    value, locations, weights = kernel(*(getattr(saved, name) for name in _INPUTS), grad, **attrs)
     return [value, None, None, locations, weights]
+
+
+def _backward(saved: Any, grad: Tensor) -> list[Tensor | None]:
+    return _input_gradients(gradients, saved, grad)
+
+
+def _ragged_backward(saved: Any, grad: Tensor) -> list[Tensor | None]:
+    return _input_gradients(_ragged_gradients, saved, grad, points=saved.points)
 
 
 gradients = define(__name__, "ms_deform_attn_backward")
 _attend = define(__name__, "ms_deform_attn", _backward, saves=_INPUTS)
+_ragged_gradients = define(__name__, "ms_deform_attn_ragged_backward")
+_attend_ragged = define(__name__, "ms_deform_attn_ragged", _ragged_backward, saves=_INPUTS)
 
 
 @fx_leaf
@@ -33,15 +46,27 @@ def ms_deform_attn(
     level_start_index: Tensor,
     sampling_locations: Tensor,
     attention_weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
 ) -> Tensor:
     """Multi-scale deformable attention: [B, Q, heads * D] weighted sums of bilinear samples.
 
     `value` is [B, S, heads, D], and holds L levels along S. `spatial_shapes` [L, 2] gives their
     heights and widths, and `level_start_index` [L] their starts. `sampling_locations` is
     [B, Q, heads, L, P, 2], as (x, y) from 0 to 1, and `attention_weights` is [B, Q, heads, L, P].
+
+    `points`, such as [3, 6, 3], gives each of up to 16 levels its own number of points. The
+    locations are then [B, Q, heads, K, 2] and the weights [B, Q, heads, K], where K is
+    `sum(points)` and runs through the levels in order.
     """
     if {spatial_shapes.dtype, level_start_index.dtype} == {torch.int32, torch.int64}:
         spatial_shapes, level_start_index = spatial_shapes.long(), level_start_index.long()
     reals = as_reals(value, sampling_locations, attention_weights)
-    output: Tensor = _attend(value, spatial_shapes, level_start_index, *reals)
+    inputs = value, spatial_shapes, level_start_index, *reals
+    if points is None:
+        output: Tensor = _attend(*inputs)
+    elif isinstance(points, Sequence) and not isinstance(points, str):
+        output = _attend_ragged(*inputs, points=list(points))
+    else:
+        raise TypeError(f"ms_deform_attn: expected points to be a list of ints, got {points!r}")
     return output
