@@ -37,6 +37,7 @@ NAME = "deformable attention"
 ORDER = 5
 
 _SAMPLERS = (aten.grid_sampler, aten.grid_sampler_2d)
+_MAX_LISTED_LEVELS = 16  # as in op.h
 _SETTINGS = {
     "interpolation_mode": "the sampling is not bilinear",
     "padding_mode": "the padding is not zeros",
@@ -99,13 +100,46 @@ def _find_sum(total: Node) -> _Sum | None:
     return None
 
 
-def _find_locations(samplers: list[Node]) -> tuple[Node, bool, dict[str, Any]]:
+def _find_points(samplers: list[Node]) -> tuple[list[Any], dict[str, Any]]:
+    """Gives each level's number of points, and the axes that a head's samples lie along.
+
+    Those are l and p where the numbers are equal, and otherwise k, which runs through all levels.
+    """
+    shapes = [value(sampler).shape for sampler in samplers]
+    if not all(same(shape[:3], shapes[0][:3]) for shape in shapes):
+        raise Miss("its levels differ in their numbers of heads, channels or queries")
+    if any(type(size) is int and size == 0 for shape in shapes for size in shape):
+        raise Miss("its samples are empty")
+    points = [shape[3] for shape in shapes]
+    if same(points, points[:1] * len(points)):
+        return points, {"l": len(points), "p": points[0]}
+    if any(type(count) is not int for count in points):
+        raise Miss("its levels have different numbers of points, which are not static")
+    if len(points) > _MAX_LISTED_LEVELS:
+        raise Miss(f"it has over {_MAX_LISTED_LEVELS} levels, with different numbers of points")
+    return points, {"k": sum(points)}
+
+
+def _sample_axes(n: dict[str, Any]) -> str:
+    return "k" if "k" in n else "lp"
+
+
+def _described(n: dict[str, Any]) -> str:
+    return ", ".join(_sample_axes(n).upper())
+
+
+def _find_locations(
+    samplers: list[Node], points: list[Any], samples: dict[str, Any]
+) -> tuple[Node, bool, dict[str, Any]]:
     """Gives the tensor, whether it runs from 0 to 1, and the size of each axis."""
-    _, channels, queries, points = value(samplers[0]).shape
+    _, channels, queries, _ = value(samplers[0]).shape
     found: list[dict[Node, tuple[bool, dict[str, Any]]]] = []
     for level, sampler in enumerate(samplers):
 
         def narrow(cut_axes: list[Axis], cut: Cut, level: int = level) -> list[Axis] | None:
+            if names(cut_axes) == ["k"]:
+                own = same([cut.start, cut.length], [sum(points[:level]), points[level]])
+                return axes(p=points[level]) if own else None
             inner = math.prod(axis.size for axis in cut_axes[1:])
             one_level = names(cut_axes[:1]) == ["l"] and same(
                 [cut.start, cut.length], [level * inner, inner]
@@ -121,22 +155,16 @@ def _find_locations(samplers: list[Node]) -> tuple[Node, bool, dict[str, Any]]:
             if value(node).dim() < 5 or rescaled > 1:
                 continue
             b, m = value(node).shape[0], value(node).shape[2]
-            start = axes(b=b, q=queries, m=m, l=len(samplers), p=points, xy=2)
-            end = axes(b=b, m=m, q=queries, p=points, xy=2)
+            start = axes(b=b, q=queries, m=m, **samples, xy=2)
+            end = axes(b=b, m=m, q=queries, p=points[level], xy=2)
             if 0 in _origins(chain[index:], start, end, narrow):
-                sizes = {
-                    "b": b,
-                    "q": queries,
-                    "m": m,
-                    "l": len(samplers),
-                    "p": points,
-                    "d": channels,
-                }
+                sizes = {"b": b, "q": queries, "m": m, "d": channels} | samples
                 found[-1][node] = bool(rescaled), sizes
     for node, (rescaled, sizes) in found[0].items():
         if all(node in each and each[node][0] == rescaled for each in found):
             return node, rescaled, sizes
-    raise Miss("its grids are not the levels of one [B, Q, heads, L, P, 2] tensor, in order")
+    shape = f"[B, Q, heads, {_described(samples)}, 2]"
+    raise Miss(f"its grids are not the levels of one {shape} tensor, in order")
 
 
 def _find_value(samplers: list[Node], n: dict[str, Any]) -> Node:
@@ -170,7 +198,9 @@ def _find_weights(found: _Sum, n: dict[str, Any]) -> tuple[Node, list[Axis]]:
         return axes(**{letter: n[letter] for letter in letters})
 
     join, product, dims = found.chain[0], found.chain[-1], ["bm", "d", "q", "p"]
-    if kind(join) not in _SAMPLERS:
+    if "k" in n:  # only a join along the points takes parts that differ in their number
+        dims[-1] = "k"
+    elif kind(join) not in _SAMPLERS:
         dims.insert(arguments(join)["dim"] % value(join).dim(), "l")
     order: list[Axis] | None = pick("".join(dims))
     for node in found.chain[1:-1]:
@@ -187,9 +217,11 @@ def _find_weights(found: _Sum, n: dict[str, Any]) -> tuple[Node, list[Axis]]:
     wanted = [math.prod(axis.size for axis in group) for group in shared]
     given = [1] * (len(wanted) - value(found.weights).dim()) + list(value(found.weights).shape)
     chain, flat = _history(found.weights), [axis for group in shared for axis in group]
-    for index in _origins(chain, pick("bqmlp"), flat) if same(given, wanted) else ():
+    for index in (
+        _origins(chain, pick("bqm" + _sample_axes(n)), flat) if same(given, wanted) else ()
+    ):
         return chain[index], left
-    raise Miss("its weights do not come from one [B, Q, heads, L, P] tensor")
+    raise Miss(f"its weights do not come from one [B, Q, heads, {_described(n)}] tensor")
 
 
 def _levels(graph: Graph, found: _Sum, result: Node) -> tuple[list[Node], Any]:
@@ -227,11 +259,8 @@ def _replace(graph: Graph, found: _Sum) -> None:
                 raise Miss(reason)
     if any(len(users(node)) > 1 for node in [*found.samplers, *found.chain]):
         raise Miss("the samples have a second user")
-    if not all(same(value(each).shape, value(found.samplers[0]).shape) for each in found.samplers):
-        raise Miss("its levels have different numbers of points")
-    if 0 in (size for size in value(found.samplers[0]).shape if type(size) is int):
-        raise Miss("its samples are empty")
-    locations, rescaled, n = _find_locations(found.samplers)
+    points, sample_sizes = _find_points(found.samplers)
+    locations, rescaled, n = _find_locations(found.samplers, points, sample_sizes)
     values = _find_value(found.samplers, n)
     weights, order = _find_weights(found, n)
     if len({value(node).dtype for node in (values, locations, weights, found.total)}) > 1:
@@ -257,21 +286,24 @@ def _replace(graph: Graph, found: _Sum) -> None:
                 for each in (locations, weights)
             )
         locations = emit(aten.mul.Tensor, emit(aten.add.Tensor, locations, 1), 0.5)
-    samples = [n[letter] for letter in "bqmlp"]
+    samples = [n[letter] for letter in "bqm" + _sample_axes(n)]
     batch, heads, channels = (graph.size(n[letter], result) for letter in "bmd")
     levels, pixels = _levels(graph, found, result)
-    new = emit(
-        torch.ops.opgraft.ms_deform_attn.default,
+    inputs = (
         emit(aten.reshape.default, values, [batch, pixels, heads, channels]),
         *levels,
         shaped(locations, *samples, 2),
         shaped(weights, *samples),
     )
+    if "k" in n:
+        new = emit(torch.ops.opgraft.ms_deform_attn_ragged.default, *inputs, points)
+    else:
+        new = emit(torch.ops.opgraft.ms_deform_attn.default, *inputs)
     if names(order) != ours:
         letters = sorted("bqmd", key="".join(names(order) or ()).find)
         new = shaped(new, *(n[letter] for letter in "bqmd"))
         new = emit(aten.permute.default, new, ["bqmd".index(letter) for letter in letters])
-    what = f"{n['l']} levels of {n['p']} points in one node"
+    what = f"{len(points)} levels of {n.get('p', points)} points in one node"
     graph.replace(result, shaped(new, *value(result).shape), what, found.total)
 
 
