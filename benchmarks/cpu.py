@@ -139,6 +139,15 @@ def attention() -> Iterator[Row]:
         yield _row(work, at_least, _compiled(work) | {COPY: copy_of(work.inputs[0])})
 
 
+def three_level_attention() -> Iterator[Row]:
+    """Twelve samples for each head, as RT-DETR and D-FINE have, which do not fill a vector."""
+    for (height, width, queries), points in itertools.product(
+        [(50, 66, 4356), (80, 80, 300)], [None, [3, 6, 3]]
+    ):
+        work = workloads.attention(1, 32, height, width, queries, depth=3, points=points)
+        yield _row(work, 12, {})
+
+
 def deform_conv() -> Iterator[Row]:
     work = workloads.deform_conv(1, 256, 50, 84)
     dense = exported(replace(work, inputs=work.inputs[:1]), partial(F.conv2d, padding=1))
@@ -219,6 +228,7 @@ KERNELS = [
     norm_training,
     masked_conv,
     attention,
+    three_level_attention,
     deform_conv,
     roi_align,
     resampling,

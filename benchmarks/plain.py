@@ -41,11 +41,16 @@ def pyramid(height: int, width: int) -> list[tuple[int, int]]:
 
 
 def ms_deform_attn(
-    value: Tensor, levels: list[tuple[int, int]], locations: Tensor, weights: Tensor
+    value: Tensor,
+    levels: list[tuple[int, int]],
+    locations: Tensor,
+    weights: Tensor,
+    points: list[int] | None = None,
 ) -> Tensor:
     batch, _, heads, channels = value.shape
     images = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in levels], 2)
-    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
+    joined = (2 * locations - 1).transpose(1, 2).flatten(0, 1)
+    grids = joined.split(points, 2) if points else joined.unbind(2)
     samples = [
         F.grid_sample(image.unflatten(2, size), grid, align_corners=False)
         for image, size, grid in zip(images, levels, grids, strict=True)

@@ -75,18 +75,34 @@ def masked_conv(
     )
 
 
-def attention(batch: int, channels: int, height: int, width: int, queries: int) -> Workload:
-    """Eight heads, four levels and four points, at uniformly random places: the caches' worst."""
-    levels = plain.pyramid(height, width)
+def attention(
+    batch: int,
+    channels: int,
+    height: int,
+    width: int,
+    queries: int,
+    *,
+    depth: int = 4,
+    points: list[int] | None = None,
+) -> Workload:
+    """Eight heads, which sample `depth` levels at uniformly random places: the caches' worst.
+
+    Each level has four points, unless `points` lists them.
+    """
+    levels = plain.pyramid(height, width)[:depth]
+    per_head = (sum(points),) if points else (depth, 4)
+    detail = f", {depth} levels of {points or 4} points" if points or depth != 4 else ""
     shapes = torch.tensor(levels)
-    sizes, samples = shapes.prod(1), (batch, queries, 8, len(levels), 4)
+    sizes, samples = shapes.prod(1), (batch, queries, 8, *per_head)
     value = torch.randn(batch, int(sizes.sum()), 8, channels)
     # Multiples of 1 / 2048 are exact in fp16, and so is the grid that the peer makes of them.
     locations = torch.randint(2048, (*samples, 2)) / 2048
     return Workload(
-        f"Deformable attention {list(value.shape)}, {queries} queries",
-        lambda value, at, weights, *known: ops.ms_deform_attn(value, *known, at, weights),
-        lambda value, at, weights, *_: plain.ms_deform_attn(value, levels, at, weights),
+        f"Deformable attention {list(value.shape)}, {queries} queries{detail}",
+        lambda value, at, weights, *known: ops.ms_deform_attn(
+            value, *known, at, weights, points=points
+        ),
+        lambda value, at, weights, *_: plain.ms_deform_attn(value, levels, at, weights, points),
         (value, locations, torch.rand(samples) / 8),
         (shapes, sizes.cumsum(0) - sizes),
     )

@@ -84,9 +84,8 @@ class Forward {
     return Unsigned(whole);
   }
 
-  // Partial loads are slow, so this reads on into the next item, whose lanes are never used.
-  OPGRAFT_INLINE void find(Corners& corners, int64_t first, const LevelLanes& level) const {
-    const int count = static_cast<int>(std::min<int64_t>(kLanes<T>, all_samples_ - first));
+  OPGRAFT_INLINE void find(Corners& corners, int64_t first, int count,
+                           const LevelLanes& level) const {
     const Vec<T> low = read(locations_, 2 * first, 2 * count);
     const Vec<T> high = read(locations_, 2 * first + kLanes<T>, 2 * count - kLanes<T>);
     Fractions<Vec<T>> at = {shuffle<Alternate<1>>(low, high), shuffle<Alternate<0>>(low, high)};
@@ -108,7 +107,13 @@ class Forward {
     for (int first = 0; first < g_.samples; first += kLanes<T>) {
       const int count = std::min(kLanes<T>, g_.samples - first);
       Corners corners;
-      find(corners, item * g_.samples + first, levels_[first / kLanes<T>]);
+      const int64_t start = item * g_.samples + first;
+      // Partial loads are slow, so this reads on into the next item, whose lanes are never used.
+      if (start + kLanes<T> <= all_samples_) {
+        find(corners, start, kLanes<T>, levels_[first / kLanes<T>]);
+      } else {
+        find(corners, start, count, levels_[first / kLanes<T>]);
+      }
       for (int s = 0; s < count; ++s) {
 #pragma GCC unroll 4
         for (int k = 0; k < kCorners; ++k) {
