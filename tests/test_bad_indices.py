@@ -6,7 +6,7 @@ import torch
 from opgraft.testing import _backends as backends
 from opgraft.testing._case import Case, randn
 
-from .cases import masked_columns
+from .cases import masked_columns, roi_pool
 
 ROWS = torch.tensor([1, -1, 4, 2**40, 0, -(2**62), 3])
 COLS = torch.tensor([2, 0, 0, 1, 5, 2**62, 4])
@@ -33,3 +33,24 @@ def test_col2im_skips(run):
     case = Case(masked_columns.col2im, "outside", lambda: [columns, ROWS, COLS, grid], {})
     expected = case.operator.reference(columns[:, VALID], ROWS[VALID], COLS[VALID], grid)
     assert torch.equal(run(case, case.make())[0].cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_roi_pool_of_a_bad_box_is_nan_on_cuda():
+    boxes = torch.tensor([0.0, 0, 0, 5, 5]).repeat(6, 1)
+    boxes[1:4, 0] = torch.tensor([1, -1, torch.nan])
+    boxes[4, 1], boxes[5, 4] = torch.nan, torch.inf
+    case = Case(roi_pool.op, "bad", lambda: [torch.ones(1, 2, 4, 5), boxes], roi_pool.DEFAULTS)
+    output, argmax = (each.cpu() for each in backends.direct(case, case.make()))
+    assert (output[0] == 1).all()
+    assert output[1:].isnan().all()
+    assert (argmax[1:] == -1).all()
+
+
+@pytest.mark.gpu
+def test_roi_pools_gradient_skips_on_cuda():
+    boxes, argmax = torch.zeros(4, 5), torch.tensor([3, 4, -2, 0]).int().view(4, 1, 1, 1)
+    boxes[3, 0] = 2
+    inputs = [torch.ones(4, 1, 1, 1), boxes, argmax, torch.zeros(2, 0, 2, 2)]
+    (got,) = backends.direct(Case(roi_pool.backward, "bad", lambda: inputs, {}), inputs)
+    assert got.cpu().flatten().tolist() == [0, 0, 0, 1, 0, 0, 0, 0]

@@ -105,6 +105,10 @@ DIFFERENTIABLE = {
         lambda x, boxes: ops.rotated_feature_align(x, boxes.float(), 0.5, 5),
         lambda n: (randn(n, 3, 4, n), torch.randint(7, (n, 4, n, 5))),
     ),
+    "sigmoid_focal_loss": (
+        lambda x, target, weight: ops.sigmoid_focal_loss(x, target, weight=weight.float()),
+        lambda n: (randn(n + 1, n), torch.randint(n + 1, (n + 1,)), torch.randint(1, 4, (n,))),
+    ),
     "pyramid_roi_align": (
         lambda x, y, boxes: ops.pyramid_roi_align(
             [x, y], boxes.float(), 2, [0.5, 0.25], finest_scale=2.0

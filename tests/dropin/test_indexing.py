@@ -98,7 +98,22 @@ def test_roi_pool_of_nothing(rois):
 
 def test_roi_pool_checks_regions():
     x = torch.zeros(2, 1, 4, 4)
-    with pytest.raises(IndexError, match="image 2 of a batch of 2"):
+    with pytest.raises(IndexError, match="one of the 2 images, got 2"):
         mmcv.ops.roi_pool(x, torch.tensor([[2.0, 0, 0, 1, 1]]), 2)
-    with pytest.raises(ValueError, match="finite rois"):
+    with pytest.raises(ValueError, match="finite boxes"):
         mmcv.ops.roi_pool(x, torch.tensor([[0, 0, 0, 1, math.nan]]), 2)
+
+
+def test_roi_pool_of_channels_last_features():
+    x = torch.randn(2, 7, 9, 5).movedim(3, 1).requires_grad_()
+    rois = torch.tensor([[1.0, 0, 1, 7, 5], [0, 2, 2, 8, 6]])
+    assert_same_function(*(mmcv.ops.roi_pool(y, rois, (2, 3)) for y in (x, x.contiguous())), x)
+
+
+@pytest.mark.parametrize("pixel", [-2, 16])
+def test_roi_pool_checks_the_pixels_of_its_gradient(pixel):
+    grad, argmax = torch.ones(1, 1, 1, 1), torch.full((1, 1, 1, 1), pixel, dtype=torch.int32)
+    with pytest.raises(IndexError, match=f"argmax from -1 to 15, got {pixel}"):
+        mmcv._ext.roi_pool_backward(
+            grad, torch.zeros(1, 5), argmax, torch.zeros(1, 1, 4, 4), 1, 1, 1
+        )

@@ -18,6 +18,7 @@ from .._operators.roi_align.function import (
     roi_align_rotated,
 )
 from .._operators.rotated_feature_align.function import rotated_feature_align
+from .._operators.sigmoid_focal_loss.function import sigmoid_focal_loss
 from .._operators.soft_nms.function import soft_nms
 from .._operators.temporal_interlace.function import temporal_interlace
 from .._operators.tin_shift.function import tin_shift
@@ -42,6 +43,7 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "rotated_feature_align",
+    "sigmoid_focal_loss",
     "soft_nms",
     "temporal_interlace",
     "tin_shift",

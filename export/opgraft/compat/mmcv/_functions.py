@@ -7,11 +7,10 @@ from ..._registry import built_in_parts
 from . import (
     _chamfer,
     _convex_giou,
-    _focal_loss,
     _polygons,
     _psa_mask,
-    _roi_pool,
     _rotated_filter,
+    _softmax_focal_loss,
     _sort_vertices,
     _suppression,
 )
@@ -20,11 +19,10 @@ from . import (
 _PLAIN_PYTORCH = (
     _chamfer,
     _convex_giou,
-    _focal_loss,
     _polygons,
     _psa_mask,
-    _roi_pool,
     _rotated_filter,
+    _softmax_focal_loss,
     _sort_vertices,
     _suppression,
 )
