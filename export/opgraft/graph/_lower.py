@@ -56,7 +56,10 @@ def _use(op: Op, call: torch.fx.Node) -> bodies.Use:
     args = torch.fx.map_arg(call.args, lambda node: node.meta["val"])
     data = flat_inputs(op, args)[op.data]
     if op.onnx_type is None:
-        raise InputError(f"the graph calls {op.name}, which only PyTorch runs; export in eval mode")
+        raise InputError(
+            f"the graph calls {op.name}, which only PyTorch runs; export in eval mode, or leave "
+            "the call out of the exported model"
+        )
     if (dtype := dtype_name(data.dtype)) not in {each[op.data] for each in op.signatures}:
         raise InputError(f"{op.name} cannot be exported in {dtype}; convert the model to float32")
     with data.fake_mode, sizes_of_one_stay_dynamic():
