@@ -142,6 +142,10 @@ CALLS = DIFFERENTIABLE | {
     "nms": (lambda boxes, scores: ops.nms(boxes, scores, 0.1), upright),
     "soft_nms": (ops.soft_nms, upright),
     "nms_padded": (lambda boxes, scores: ops.nms_padded(boxes, scores, 0.1, -1), upright),
+    "multiclass_nms": (
+        lambda boxes, scores: ops.multiclass_nms(boxes, torch.stack([scores, -scores], 1), 0.1, 9),
+        upright,
+    ),
     "batched_nms": (
         lambda boxes, scores, labels: ops.batched_nms(boxes, scores, labels, 0.1),
         lambda n: (*upright(n), torch.randint(2, (10 * n,))),
@@ -208,7 +212,7 @@ def test_a_traced_norm_trains():
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(CALLS) - {"nms", "nms_padded", "batched_nms", "nms_rotated", "soft_nms"})
+    "name", sorted(name for name in CALLS if "nms" not in name)
 )
 def test_forward_mode_raises_for_each_input(name):
     function, make = CALLS[name]

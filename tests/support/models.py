@@ -16,6 +16,7 @@ DETECTION = {
 POOLING = {
     *(f"{kind}roi_align{turn}" for kind in ("", "pyramid_") for turn in ("", "_rotated")),
     *("deform_roi_pool", "carafe", "rotated_feature_align"),
+    *("multiclass_nms", "multiclass_nms_rotated"),
 }
 PROFILE = {"x": [(1, 4, 3, 4, 4), (2, 4, 3, 9, 7), (3, 4, 3, 16, 16)]}
 

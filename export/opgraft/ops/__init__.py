@@ -10,6 +10,7 @@ from .._operators.deform_conv2d.function import deform_conv2d
 from .._operators.masked_columns.function import masked_col2im, masked_im2col
 from .._operators.masked_conv2d.function import masked_conv2d
 from .._operators.ms_deform_attn.function import ms_deform_attn
+from .._operators.multiclass_nms.function import multiclass_nms
 from .._operators.nms.function import batched_nms, nms, nms_padded, nms_rotated
 from .._operators.roi_align.function import (
     deform_roi_pool,
@@ -36,6 +37,7 @@ __all__ = [
     "masked_conv2d",
     "masked_im2col",
     "ms_deform_attn",
+    "multiclass_nms",
     "nms",
     "nms_padded",
     "nms_rotated",

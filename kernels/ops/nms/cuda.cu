@@ -1,8 +1,7 @@
 // Two kernels sort the boxes. Then for each stripe, `compare` finds its overlaps with itself and
 // with all that is kept so far, and `settle` makes the greedy choice. The launches depend on the
 // shape alone, and those that come after the last useful one return at once.
-#include "common/cuda/boxes.cuh"
-#include "ops/nms/op.h"
+#include "ops/nms/greedy.cuh"
 
 namespace opgraft::cuda {
 namespace {
@@ -11,7 +10,7 @@ using namespace nms;
 
 constexpr int kSortTile = 2048;
 constexpr uint32_t kDropped = 0xffffffff;
-static_assert(kStripeStep == kThreads && kWordBits == kWarpSize);
+static_assert(kStripeStep == kThreads);
 
 template <class Box>
 struct Job {
@@ -26,33 +25,18 @@ struct Job {
   int64_t *indices, *count;
 };
 
-// Keys rise as scores fall, and then with the index, so no two are equal.
-OPGRAFT_DEVICE uint64_t key_of(float score, float least, int index) {
-  const uint32_t bits = __float_as_uint(score + 0.f);  // -0 ties with 0
-  const uint32_t falling = bits >> 31 ? bits : bits ^ 0x7fffffff;
-  return uint64_t{score >= least ? falling : kDropped} << 32 | index;
-}
-
-// A bitonic sort of each tile. `size` is a power of two.
+// `size` is a power of two.
 template <class T>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     sort_tiles(Reals<T> scores, float least, int boxes, int tiles, int size, uint64_t* keys) {
   uint64_t* tile = &shared<uint64_t>();
   const int first = blockIdx.x % tiles * kSortTile, count = min(size, boxes - first);
   const int64_t start = int64_t{blockIdx.x / tiles} * boxes + first;
-  for (int i = threadIdx.x; i < size; i += kThreads)
-    tile[i] = i < count ? key_of(read(scores, start + i), least, first + i) : ~uint64_t{0};
-  for (int run = 2; run <= size; run *= 2) {
-    for (int gap = run / 2; gap > 0; gap /= 2) {
-      __syncthreads();
-      for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
-        const int low = 2 * pair - (pair & (gap - 1));
-        const uint64_t a = tile[low], b = tile[low + gap];
-        if ((a > b) == ((low & run) == 0)) tile[low] = b, tile[low + gap] = a;
-      }
-    }
+  for (int i = threadIdx.x; i < size; i += kThreads) {
+    const float score = i < count ? read(scores, start + i) : NAN;
+    tile[i] = score >= least ? key_of(score, first + i) : uint64_t{kDropped} << 32 | (first + i);
   }
-  __syncthreads();
+  sort_in_block(tile, size);
   for (int i = threadIdx.x; i < count; i += kThreads) keys[start + i] = tile[i];
 }
 
@@ -89,20 +73,6 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       read_box<Box>(coordinates, start + index, true), {}, labels[start + index]};
 }
 
-// A bit for each of up to 32 earlier entries that overlaps `own`.
-template <class Box>
-OPGRAFT_DEVICE uint32_t overlaps_with(const Entry<Box>& own, const Entry<Box>* earlier, int count,
-                                      float threshold) {
-  uint32_t bits = 0;
-#pragma unroll(Box::kCostly ? 1 : 4)
-  for (int i = 0; i < min(count, int{kWordBits}); ++i) {
-    const Entry<Box> other = earlier[i];
-    if ((other.label == own.label) & other.box.may_touch(own.box))
-      bits |= uint32_t{other.box.iou(own.box) > threshold} << i;
-  }
-  return bits;
-}
-
 // A thread takes one box, one word of its stripe, and that word's share of the kept boxes.
 template <class Box>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks) compare(Job<Box> job, int first) {
@@ -126,29 +96,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) compare(Job<Box> job, 
 
 struct Verdicts {
   uint32_t kept[kStripe / kWordBits];
-  uint32_t guesses[2][kWarps];
+  Guesses guesses;
 };
-
-// Gives a bit for each of the block's boxes that is kept. A box is kept if no kept box before it
-// overlaps it. Applying that rule to all at once settles at least one more box each time, and as
-// chains of overlaps are short, it stands still after a few rounds.
-OPGRAFT_DEVICE void choose(uint32_t (&kept)[kWarps], bool alive,
-                           const uint32_t (&overlaps)[kWarps]) {
-  Verdicts& verdicts = shared<Verdicts>();
-  for (int round = 0;; ++round) {
-    uint32_t blocking = 0;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) blocking |= overlaps[w] & kept[w];
-    const uint32_t votes = __ballot_sync(kAllLanes, alive && !blocking);
-    uint32_t* guess = verdicts.guesses[round % 2];
-    if (threadIdx.x % kWarpSize == 0) guess[threadIdx.x / kWarpSize] = votes;
-    __syncthreads();
-    bool changed = false;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) changed |= kept[w] != guess[w], kept[w] = guess[w];
-    if (!changed) return;
-  }
-}
 
 // A block takes one image, and each thread one box of every step.
 template <class Box>
@@ -171,15 +120,9 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) settle(Job<Box> job, i
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) overlaps[w] = column[(step * kWarps + w) * stripe];
     }
-    choose(kept, index >= 0 && !blocking, overlaps);
+    choose(kept, index >= 0 && !blocking, overlaps, verdicts.guesses);
 
-    int slot = 0;
-    uint32_t own = 0;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      if (w == warp) own = kept[w], slot = count + __popc(own & ((1u << lane) - 1));
-      count += __popc(kept[w]);
-    }
+    const auto [own, slot] = count_kept(kept, count);
     if (lane == 0) verdicts.kept[step * kWarps + warp] = own;
     if ((own >> lane & 1) && slot < job.s.slots) {
       job.indices[image * job.s.slots + slot] = index;
