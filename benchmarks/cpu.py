@@ -179,6 +179,17 @@ def nms() -> Iterator[Row]:
         yield _row(work, 1, {"torchvision": partial(work.peer, *work.arguments)}, 0)
 
 
+def multiclass_nms() -> Iterator[Row]:
+    for above in (0.02, 0.9):
+        work = workloads.multiclass_nms(1000, 80, above)
+        rivals = {
+            "ours": exported(work),
+            "ours, as its body": exported(work, kernels="none"),
+            "torchvision": partial(work.peer, *work.arguments),
+        }
+        yield Row(work.name, on_cpu(rivals))
+
+
 def rotated_iou() -> Iterator[Row]:
     work = workloads.rotated_iou(2000, 200)
     rivals = {
@@ -233,6 +244,7 @@ KERNELS = [
     roi_align,
     resampling,
     nms,
+    multiclass_nms,
     rotated_iou,
 ]
 GROUPS = [*KERNELS, call_overhead, start_up]

@@ -194,6 +194,24 @@ def nms(count: int) -> Workload:
     )
 
 
+def multiclass_nms(count: int, classes: int, above: float) -> Workload:
+    """A second stage's tail, where each class has its own boxes. No two scores tie."""
+    boxes = nms(count * classes).inputs[0].view(count, classes, 4)
+    scores = torch.randperm(count * classes).view(count, classes) / (count * classes)
+
+    def ours(boxes: Tensor, scores: Tensor) -> Tensor:
+        return ops.multiclass_nms(boxes, scores, IOU_THRESHOLD, 100, score_threshold=1 - above)[1]
+
+    def peer(boxes: Tensor, scores: Tensor) -> Tensor:
+        rows, labels = (scores > 1 - above).nonzero().T
+        found = scores[rows, labels]
+        order = torchvision.ops.batched_nms(boxes[rows, labels], found, labels, IOU_THRESHOLD)
+        return found[order[:100]]
+
+    name = f"Multi-class NMS of {count} x {classes} boxes, {above:.0%} above the threshold"
+    return Workload(name, ours, peer, (boxes, scores))
+
+
 def rotated_iou(rows: int, columns: int) -> Workload:
     spans, least = torch.tensor([1000, 1000, 120, 120, 3.14]), torch.tensor([0, 0, 30, 30, 0])
     inputs = tuple(torch.rand(count, 5) * spans + least for count in (rows, columns))

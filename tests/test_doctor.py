@@ -67,7 +67,7 @@ def test_examples_are_within_the_tolerance_and_every_input_counts(name):
             "deform_conv2d_backward",
             "weight",
         )
-        if unread or arg.name in ("spatial_shapes", "level_start_index"):
+        if unread or arg.name in ("spatial_shapes", "level_start_index", "level_starts"):
             continue
         inputs = list(call.inputs)
         names_images = arg.name == "boxes" and arg.doc.startswith("[K")

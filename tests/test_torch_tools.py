@@ -211,9 +211,7 @@ def test_a_traced_norm_trains():
     torch.testing.assert_close(traced.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize(
-    "name", sorted(name for name in CALLS if "nms" not in name)
-)
+@pytest.mark.parametrize("name", sorted(name for name in CALLS if "nms" not in name))
 def test_forward_mode_raises_for_each_input(name):
     function, make = CALLS[name]
     inputs = make(2)

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   }
 }
 
-struct Search {
+struct alignas(16) Search {
   int bins[kThreads], warp_totals[kWarps];
   int digit, below, size;  // of the bin that holds the key
 };

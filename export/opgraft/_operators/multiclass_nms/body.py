@@ -23,6 +23,7 @@ from .selection import (
 )
 
 _NO_INDEX = 2**31 - 1
+Rows = onnx_types.FLOAT[None, None, None]
 Scores, Indices = onnx_types.FLOAT[None, None], onnx_types.INT64[None, None]
 
 
@@ -46,9 +47,8 @@ def _in_groups(boxes: Tensor, scores: Tensor, class_agnostic: int) -> tuple[Tens
 
 
 @script()
-def _start(scores: Tensor, max_output: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _start(scores: Tensor, max_output: int) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        op.Flatten(scores, axis=2),
         op.ReduceMax(scores, [2], keepdims=0),
         op.ArgMax(scores, axis=2, keepdims=0),
         op.Expand(0, op.Concat(dim(scores, 0), op.Reshape(max_output, [1]), axis=0)),
@@ -122,15 +122,18 @@ def _keep(
     places: Tensor,
     kept: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Whether there is another turn, and what it starts with."""
+    """Whether there is another turn, and what it starts with.
+
+    A scatter would do for the rows, but inside a Loop it makes TensorRT-RTX 1.7 fail at random.
+    """
     groups = dim(tops, 1)
-    row = op.Unsqueeze(count_to(dim(tops, 0)) * groups, [1]) + group
-    settled = beaten | (count_to(dim(rows, 1)) == place)
-    left = op.Where(settled, GONE, op.Gather(rows, op.Squeeze(row, [1])))
+    row = count_to(dim(tops, 0)) * groups + op.Squeeze(group, [1])
+    settled = beaten | (count_to(dim(rows, 2)) == place)
+    left = op.Where(settled, GONE, op.Gather(op.Flatten(rows, axis=2), row))
     changed = count_to(groups) == group
     return (
         op.ReduceSum(place, keepdims=0) > 0,
-        op.ScatterND(rows, row, left),
+        op.Where(op.Unsqueeze(changed, [2]), op.Unsqueeze(left, [1]), rows),
         op.Where(changed, op.ReduceMax(left, [1]), tops),
         op.Where(changed, op.ArgMax(left, axis=1), places),
         op.Where(count_to(dim(kept, 1)) == step, place * groups + group, kept),
@@ -143,12 +146,12 @@ def _suppress_upright(
 ) -> Tensor:
     table, first = _in_groups(boxes, scores, class_agnostic)
     fields = op.Transpose(table, perm=[0, 1, 3, 2])
-    first_rows, first_tops, first_places, empty = _start(first, max_output)
+    first_tops, first_places, empty = _start(first, max_output)
     threshold = op.Constant(value_float=iou_threshold)
     slots = op.Squeeze(dim(empty, 1), [0])
 
     @graph()
-    def turn(step: Step, going: Flag, rows: Scores, tops: Scores, places: Indices, kept: Indices):  # type: ignore[no-untyped-def]
+    def turn(step: Step, going: Flag, rows: Rows, tops: Scores, places: Indices, kept: Indices):  # type: ignore[no-untyped-def]
         group, place = _best(tops, places)
         overlap = _upright_overlap(_of_group(fields, group), place)
         again, left, new_tops, new_places, filled = _keep(
@@ -156,9 +159,7 @@ def _suppress_upright(
         )
         return again, left, new_tops, new_places, filled
 
-    _, _, _, chosen = op.Loop(
-        slots, slots > 0, first_rows, first_tops, first_places, empty, body=turn
-    )
+    _, _, _, chosen = op.Loop(slots, slots > 0, first, first_tops, first_places, empty, body=turn)
     return chosen
 
 
@@ -168,12 +169,12 @@ def _suppress_turned(
 ) -> Tensor:
     table, first = _in_groups(boxes, scores, class_agnostic)
     fields = _stacked_fields(table)
-    first_rows, first_tops, first_places, empty = _start(first, max_output)
+    first_tops, first_places, empty = _start(first, max_output)
     threshold = op.Constant(value_float=iou_threshold)
     slots = op.Squeeze(dim(empty, 1), [0])
 
     @graph()
-    def turn(step: Step, going: Flag, rows: Scores, tops: Scores, places: Indices, kept: Indices):  # type: ignore[no-untyped-def]
+    def turn(step: Step, going: Flag, rows: Rows, tops: Scores, places: Indices, kept: Indices):  # type: ignore[no-untyped-def]
         group, place = _best(tops, places)
         overlap = _turned_overlap(_of_group(fields, group), place)
         again, left, new_tops, new_places, filled = _keep(
@@ -181,9 +182,7 @@ def _suppress_turned(
         )
         return again, left, new_tops, new_places, filled
 
-    _, _, _, chosen = op.Loop(
-        slots, slots > 0, first_rows, first_tops, first_places, empty, body=turn
-    )
+    _, _, _, chosen = op.Loop(slots, slots > 0, first, first_tops, first_places, empty, body=turn)
     return chosen
 
 

@@ -71,6 +71,11 @@ def _least_where(flags: Tensor, pools: Tensor) -> Tensor:
 
 
 @script()
+def _most_except(flags: Tensor, pools: Tensor) -> Tensor:
+    return op.ReduceMax(op.Where(flags, GONE, pools), [2])
+
+
+@script()
 def _undecided(low: Tensor, high: Tensor) -> Tensor:
     return op.ReduceSum(op.Cast(low < high, to=INT32), keepdims=0) > 0
 
@@ -90,8 +95,8 @@ def best_by_bisection(pools: Tensor, top_k: int) -> Tensor:
             mean = low * 0.5 + high * 0.5
             above = pools >= op.Where(mean > low, mean, high)
             enough = _count(above) >= wanted
-            raised = op.Where(enough & (low < high), _least_where(above, pools), low)
-            lowered = op.Where(enough, high, op.ReduceMax(op.Where(above, GONE, pools), [2]))
+            raised = op.Where(enough & op.Less(low, high), _least_where(above, pools), low)
+            lowered = op.Where(enough, high, _most_except(above, pools))
             return _undecided(raised, lowered), raised, lowered
 
         # A float32 has 277 binades, and 24 bits within one.
