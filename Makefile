@@ -53,6 +53,13 @@ setup: .venv/built
 	$(INSTALL) --no-deps --target $@ \
 		'nvidia-pytriton==0.7.0; python_version < "3.13"' 'numpy==1.26.4; python_version < "3.13"'
 
+# The OpenMMLab libraries, with the mmcv that they accept. Their tests run in processes of their own.
+.venv/openmmlab: .venv/dependencies
+	$(INSTALL) --no-deps --upgrade --target $@ 'mmcv-lite==2.1.0' 'mmdet==3.3.0' 'mmrotate==1.0.0rc1' \
+		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' 'mmpretrain==1.2.0' e2cnn einops \
+		importlib-metadata mat4py model-index ordered-set pycocotools six terminaltables zipp
+	touch $@
+
 # For the simulator: ONNX Runtime's GPU build, which cannot be installed beside its CPU build.
 # It looks for NVIDIA's libraries in a folder next to its own.
 .venv/simulator: .venv/dependencies

@@ -21,7 +21,7 @@ OPERATORS = list(library().ops.values())
 NODES = [find(op.name, "small") for op in OPERATORS if op.onnx_type]
 PACKAGE = ROOT / "export" / "opgraft"
 # These hold operators' own code, or their public names.
-NOT_GENERIC = ("_operators", "ops", "nn")
+NOT_GENERIC = ("_operators", "ops", "nn", "compat")
 
 
 def test_each_operator_has_two_folders():

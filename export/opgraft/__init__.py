@@ -11,8 +11,9 @@ from ._libraries import cmake_folder, onnxruntime_library, tensorrt_library
 
 if TYPE_CHECKING:
     from . import compat, nn, ops
+    from .compat.detectors import deployable
     from .graph import convert_onnx, to_onnx
-    from .runtime import build_engine, load
+    from .runtime import build_engine, load, paste_masks
 
     __version__: str
 
@@ -25,16 +26,25 @@ __all__ = [
     "cmake_folder",
     "compat",
     "convert_onnx",
+    "deployable",
     "load",
     "nn",
     "onnxruntime_library",
     "ops",
+    "paste_masks",
     "tensorrt_library",
     "to_onnx",
 ]
 
 _SUBPACKAGES = ("compat", "extension", "graph", "nn", "ops", "runtime", "testing")
-_HOMES = {"to_onnx": "graph", "convert_onnx": "graph", "build_engine": "runtime", "load": "runtime"}
+_HOMES = {
+    "to_onnx": "graph",
+    "convert_onnx": "graph",
+    "build_engine": "runtime",
+    "load": "runtime",
+    "paste_masks": "runtime",
+    "deployable": "compat.detectors",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -138,3 +138,9 @@ def define_in_pytorch() -> None:
                 part(op, "function")
         except UnavailableError as error:
             _log.warning("%s", error)
+
+
+def advice_on_exporting(model: object) -> str:
+    """What `compat` has to say of a model from a library that it knows. It is usually empty."""
+    advice: str = import_module(".compat.detectors._adapters", PACKAGE).advice_on(model)
+    return advice

@@ -18,6 +18,7 @@ from ..runtime._placement import WHERE_POSSIBLE, bodies, place
 from . import _second_shape
 from ._branches import Branch
 from ._capture import Captured
+from ._library_model import LibraryModel
 from ._reference import Reference
 from ._report import Check
 
@@ -65,6 +66,11 @@ class Checker:
         dynamic = _second_shape.is_dynamic(captured)
         if dynamic and (cause := self._add_first_of(_second_shape.candidates(captured))):
             self._notes.append(f"checked at one shape only: {cause}")
+        if isinstance(model := captured.reference, LibraryModel):
+            _log.info("Comparing the model with its library's own prediction")
+            self._notes += [
+                captured.call(model.check_against_library, leaves) for leaves, _ in self._examples
+            ]
         self._branches: dict[int, Branch] = {}  # by the example that takes the other side
         self._add_other_sides(captured)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .._errors import InputError, require_choice, require_module
 from .._files import PathLike, publish, require_distinct, staging
 from .._libraries import Libraries, checked_libraries
+from .._registry import advice_on_exporting
 from ..runtime._onnx_runner import onnxruntime
 from ._report import Check, ExportReport
 
@@ -78,7 +79,13 @@ def to_onnx(
     with staging(target) as folder, in_eval_mode(model), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
         _log.info("Capturing the model")
-        captured = capture(model, args, kwargs, dynamic_shapes)
+        advice = advice_on_exporting(model)
+        try:
+            captured = capture(model, args, kwargs, dynamic_shapes)
+        except InputError as error:
+            if not advice:
+                raise
+            raise InputError(f"{advice}. As it is, {error}") from error.__cause__
         table = custom_translation_table or {}
         options = Options(opset, precision, input_names, output_names, dynamic_shapes, table)
         writer = Writer(captured, options)
@@ -99,7 +106,7 @@ def to_onnx(
         written.outputs,
         written.nodes,
         checks,
-        notes,
+        [*notes, advice] if advice else notes,
         written.rewrites,
         written.near_misses,
     )

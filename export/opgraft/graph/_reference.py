@@ -32,7 +32,7 @@ def as_array(value: Any) -> NDArray[Any]:
 
 
 @contextmanager
-def _as_reference(model: Any) -> Iterator[None]:
+def as_reference(model: Any) -> Iterator[None]:
     """No gradients, no TF32, and any buffer that forward writes to is put back."""
     switches = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined, unused-ignore]
     switches = switches if torch.cuda.is_initialized() else []
@@ -114,7 +114,7 @@ class Reference:
         self._examples: dict[int, tuple[Case, list[Any]]] = {}
 
     def results(self, leaves: list[Any]) -> list[NDArray[Any]]:
-        with _as_reference(self._captured.reference):
+        with as_reference(self._captured.reference):
             outputs = pytree.tree_leaves(self._call(self._captured.reference, leaves))
             return [as_array(output) for output in outputs if output is not None]
 
@@ -137,7 +137,7 @@ class Reference:
     def _watch(self, mode: TorchFunctionMode, feeds: Arrays) -> None:
         model, leaves = self._captured.reference, self._examples[id(feeds)][1]
         try:
-            with _as_reference(model), mode:
+            with as_reference(model), mode:
                 self._call(model, leaves)
         except Exception as error:  # the user's forward may raise anything
             raise OpgraftError(f"the model cannot be watched: {summary(error)}") from error

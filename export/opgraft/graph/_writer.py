@@ -16,6 +16,7 @@ from .._registry import find
 from .._torch.exporting import recurrent_layers_as_loops
 from . import _save
 from ._capture import Captured
+from ._library_model import LibraryModel
 from ._lower import Options, functional, lower
 from ._report import Finding
 from ._rewrites import by_module, rewrite, with_own_constants
@@ -75,6 +76,8 @@ class Writer:
         model = lower(program, self.options)
         shapes = [list(getattr(leaf, "shape", ())) for leaf in captured.fed(captured.leaves())]
         model.metadata_props[EXAMPLE_SHAPES] = json.dumps(shapes)
+        if isinstance(captured.reference, LibraryModel):
+            model.metadata_props.update(captured.reference.file_metadata())
         if rewrites:
             model.metadata_props[REWRITES] = json.dumps(rewritten)
         _log.info("Writing the file")

@@ -4,6 +4,7 @@ from .._onnx.tensors import TensorInfo
 from ._arrays import DeviceArray
 from ._build import BuildReport, build_engine
 from ._load import load
+from ._masks import paste_masks
 from ._placement import Placement
 from ._runner import Runner
 
@@ -15,4 +16,5 @@ __all__ = [
     "TensorInfo",
     "build_engine",
     "load",
+    "paste_masks",
 ]

@@ -1,0 +1,99 @@
+"""Which adapter serves a detector, or a part of one."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+
+from ..._errors import InputError
+from ._detector import Detector
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Each has a package of adapters beside this file, which is imported when one of its classes is met.
+_LIBRARIES = ("mmdet", "mmrotate", "torchvision", "transformers")
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    function: Callable[..., Any]
+    replaces: tuple[str, ...]
+
+
+_ADAPTERS: dict[tuple[str, type | str], _Adapter] = {}
+
+
+def register(
+    *classes: type | str, part: str = "detector", replaces: Iterable[str] = ("forward",)
+) -> Callable[[Function], Function]:
+    """A decorator that makes a function the adapter of these classes and of their subclasses.
+
+    A class may be named as "package.Class", by its top-level package. `part` says what the classes
+    are, and so what the function takes and gives; docs/detectors.md lists the parts. `replaces`
+    names the methods whose work the adapter does. A subclass that overrides one of them is refused.
+    """
+
+    def add(function: Function) -> Function:
+        for each in classes:
+            _ADAPTERS[part, each] = _Adapter(function, tuple(replaces))
+        return function
+
+    return add
+
+
+def _package(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def _nearest(module: object, part: str) -> tuple[type, _Adapter] | None:
+    ancestors = type(module).__mro__
+    for package in set(map(_package, ancestors)).intersection(_LIBRARIES):
+        import_module(f"._{package}", __package__)
+    for kind in ancestors:
+        named = f"{_package(kind)}.{kind.__name__}"
+        if adapter := _ADAPTERS.get((part, kind)) or _ADAPTERS.get((part, named)):
+            return kind, adapter
+    return None
+
+
+def adapter_for(module: object, part: str) -> Callable[..., Any]:
+    name = type(module).__name__
+    advice = "write an adapter for it, and name that with opgraft.compat.detectors.register"
+    if (found := _nearest(module, part)) is None:
+        raise InputError(f"opgraft does not know the {part} {name}; {advice}")
+    kind, adapter = found
+    for method in adapter.replaces:
+        own, known = getattr(module, method, None), getattr(kind, method, None)
+        if getattr(own, "__func__", own) is not getattr(known, "__func__", known):
+            raise InputError(
+                f"the {part} {name} has its own {method}, so it may predict otherwise than "
+                f"{kind.__name__} does; {advice}"
+            )
+    return adapter.function
+
+
+def advice_on(model: object) -> str:
+    if _nearest(model, "detector") is None:
+        return ""
+    return (
+        f"{type(model).__name__} is a detector; export opgraft.deployable(model) to get a file "
+        "that gives its boxes"
+    )
+
+
+def deployable(detector: torch.nn.Module, *, max_detections: int | None = None) -> Detector:
+    """The detector as a module that can be exported, with decoding and NMS in its graph.
+
+    It takes float32 `images` [B, 3, H, W], in the range and channel order of the library's own
+    model. It gives a dict of `boxes` [B, K, 4 or 5] in the input's pixels, `scores`, `labels` and
+    `count`, and any `masks` or `keypoints`. K is `max_detections`, or else the model's own limit.
+    Slots past `count` hold zeros and the label -1.
+
+    The result shares the detector's weights, and leaves the detector as it was.
+    """
+    if max_detections is not None and (type(max_detections) is not int or max_detections < 1):
+        raise InputError(f"expected max_detections to be at least 1, got {max_detections!r}")
+    adapted: Detector = adapter_for(detector, "detector")(detector, max_detections)
+    return adapted

@@ -1,0 +1,1 @@
+"""The adapters of mmdet's detectors."""

@@ -1,0 +1,122 @@
+"""The steps between a detector's layers and its results that the libraries share.
+
+Tensors here are [B, N, ...], with a row for each box. A slot that holds no box is kept, and is
+marked by a mask or by a count, so that no shape depends on the data.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ._agreement import Detections
+
+MOST_FOR_TOPK = 3840  # TensorRT's limit
+
+
+def rows_at(table: Tensor, indices: Tensor) -> Tensor:
+    """[B, K, ...] of [B, N, ...], for indices [B, K]."""
+    spread = indices.reshape(*indices.shape, *[1] * (table.dim() - 2))
+    return table.gather(1, spread.expand(-1, -1, *table.shape[2:]))
+
+
+def in_use(count: Tensor, slots: int) -> Tensor:
+    """[B, slots] booleans."""
+    return torch.arange(slots, device=count.device) < count[:, None]
+
+
+def zero_unused(tensor: Tensor, used: Tensor) -> Tensor:
+    return tensor.where(used.reshape(*used.shape, *[1] * (tensor.dim() - 2)), 0.0)
+
+
+class Level:
+    """The rows of one level's maps that can matter.
+
+    A map is [B, A * D, H, W], and a row is one of the A anchors at one pixel, in the order of
+    (H, W, A). The best k scores lie in the k rows whose best score is highest. So only those rows
+    are read, and no map is transposed as a whole.
+    """
+
+    def __init__(self, ranks: Tensor, top_k: int | None) -> None:
+        """`ranks` is [B, A, H, W], and rises with each row's best score."""
+        self.anchors, self.pixels = ranks.shape[1], ranks.shape[2] * ranks.shape[3]
+        self.rows: Tensor | None = None
+        if top_k is not None and 0 < top_k <= MOST_FOR_TOPK:
+            in_order = ranks.permute(0, 2, 3, 1).flatten(1)
+            self.rows = in_order.topk(torch.sym_min(top_k, in_order.shape[1]))[1]
+
+    @classmethod
+    def of_logits(cls, logits: Tensor, classes: int, top_k: int | None) -> "Level":
+        return cls(logits.unflatten(1, (-1, classes)).amax(2), top_k)
+
+    def read(self, planes: Tensor) -> Tensor:
+        """[B, rows, D], from a map."""
+        width = planes.shape[1] // self.anchors
+        if self.rows is None:
+            return planes.permute(0, 2, 3, 1).reshape(planes.shape[0], -1, width)
+        pixel = torch.div(self.rows, self.anchors, rounding_mode="trunc")
+        first = (self.rows - pixel * self.anchors) * (width * self.pixels) + pixel
+        places = first[..., None] + torch.arange(width, device=first.device) * self.pixels
+        return planes.flatten(1).gather(1, places.flatten(1)).reshape(places.shape)
+
+    def select(self, table: Tensor, batch: int) -> Tensor:
+        """[B, rows, D], from a table [H * W * A, D] that the images share, such as the anchors."""
+        if self.rows is None:
+            return table.expand(batch, -1, -1)
+        return torch.nn.functional.embedding(self.rows, table)
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, slots: int, **options: object
+) -> Detections:
+    """`ops.multiclass_nms`, with its results by name."""
+    boxes, scores, labels, _, count = ops.multiclass_nms(
+        boxes, scores, iou_threshold, slots, **options
+    )
+    return {"boxes": boxes, "scores": scores, "labels": labels, "count": count}
+
+
+def best_queries(boxes: Tensor, scores: Tensor, slots: int, limit: int | None = None) -> Detections:
+    """With no NMS: the best of the [B, Q, C] scores, `limit` at most, padded to `slots`."""
+    classes = scores.shape[2]
+    best, places = scores.flatten(1).topk(min(slots, limit or slots, scores.shape[1] * classes))
+    queries = torch.div(places, classes, rounding_mode="trunc")
+    return padded(rows_at(boxes, queries), best, places - queries * classes, slots)
+
+
+def padded(boxes: Tensor, scores: Tensor, labels: Tensor, slots: int) -> Detections:
+    """Results in which every row is a detection, with unused slots after them."""
+    count, pad = scores.shape[1], torch.nn.functional.pad
+    return {
+        "boxes": pad(boxes, (0, 0, 0, slots - count)),
+        "scores": pad(scores, (0, slots - count)),
+        "labels": pad(labels, (0, slots - count), value=-1),
+        "count": labels.new_full(labels.shape[:1], count),
+    }
+
+
+def proposals(
+    boxes: Tensor, scores: Tensor, wanted: Tensor, sizes: Sequence[int], iou: float, slots: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """NMS within each level, among the `wanted` rows. `sizes` has each level's number of rows.
+
+    Gives the kept rows' indices, their scores, and which slots are in use.
+    """
+    levels = torch.cat(
+        [scores.new_full((size,), level, dtype=torch.int64) for level, size in enumerate(sizes)]
+    )
+    standing = scores.where(wanted, -math.inf)
+    least = torch.finfo(torch.float32).min
+    indices, _ = ops.nms_padded(
+        boxes, standing, iou, slots, labels=levels.expand_as(scores), score_threshold=least
+    )
+    used, rows = indices >= 0, indices.clamp(min=0)
+    return rows, zero_unused(rows_at(scores, rows), used), used
+
+
+def as_rois(boxes: Tensor) -> Tensor:
+    """[B * N, 1 + D], where each box follows the number of its image."""
+    images = torch.arange(boxes.shape[0], device=boxes.device).to(boxes.dtype)
+    return torch.cat([images[:, None, None].expand(-1, boxes.shape[1], 1), boxes], 2).flatten(0, 1)

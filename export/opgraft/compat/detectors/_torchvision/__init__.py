@@ -1,0 +1,1 @@
+"""The adapters of torchvision's detectors."""
