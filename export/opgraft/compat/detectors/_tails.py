@@ -6,11 +6,13 @@ marked by a mask or by a count, so that no shape depends on the data.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import ops
+from ..._errors import InputError
 from ._agreement import Detections
 
 MOST_FOR_TOPK = 3840  # TensorRT's limit
@@ -51,6 +53,15 @@ class Level:
     def of_logits(cls, logits: Tensor, classes: int, top_k: int | None) -> "Level":
         return cls(logits.unflatten(1, (-1, classes)).amax(2), top_k)
 
+    @classmethod
+    def of_best(cls, ranks: Tensor, top_k: int | None) -> "Level":
+        """For a head that keeps exactly the best rows, and not the best scores in them."""
+        if top_k is not None and top_k > MOST_FOR_TOPK:
+            raise InputError(
+                f"this head keeps at most {MOST_FOR_TOPK} rows of a level, got {top_k}"
+            )
+        return cls(ranks, top_k)
+
     def read(self, planes: Tensor) -> Tensor:
         """[B, rows, D], from a map."""
         width = planes.shape[1] // self.anchors
@@ -69,7 +80,7 @@ class Level:
 
 
 def suppress(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, slots: int, **options: object
+    boxes: Tensor, scores: Tensor, iou_threshold: float, slots: int, **options: Any
 ) -> Detections:
     """`ops.multiclass_nms`, with its results by name."""
     boxes, scores, labels, _, count = ops.multiclass_nms(
@@ -95,6 +106,18 @@ def padded(boxes: Tensor, scores: Tensor, labels: Tensor, slots: int) -> Detecti
         "labels": pad(labels, (0, slots - count), value=-1),
         "count": labels.new_full(labels.shape[:1], count),
     }
+
+
+def with_slots(found: Detections, slots: int | None) -> Detections:
+    """Adds unused slots, where `max_detections` is above the model's own limit."""
+    if slots is None or (spare := slots - found["scores"].shape[1]) == 0:
+        return found
+
+    def widened(name: str, tensor: Tensor) -> Tensor:
+        pads = (0, 0) * (tensor.dim() - 2) + (0, spare)
+        return torch.nn.functional.pad(tensor, pads, value=-1 if name == "labels" else 0)
+
+    return {name: each if name == "count" else widened(name, each) for name, each in found.items()}
 
 
 def proposals(

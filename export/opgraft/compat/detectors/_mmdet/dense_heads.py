@@ -1,0 +1,143 @@
+"""Anchor and point heads, which keep the best `nms_pre` scores of each level."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from mmdet.structures.bbox import bbox_overlaps
+from torch import Tensor
+
+from .._adapters import register
+from .._agreement import Detections
+from .._tails import Level, in_use, zero_unused
+from .common import PREDICTING, Size, best_candidates, decode, priors_of, suppress_as
+
+# From a level's number, its rows and their priors, to their boxes.
+Decoder = Callable[[int, Level, Tensor], Tensor]
+
+# PAA's votes: the least overlap that has one, and how fast their weight falls with distance.
+_LEAST_OVERLAP, _VOTE_SPREAD = 0.01, 0.025
+
+
+def _scored_rows(head: Any, logits: Tensor, activated: bool) -> tuple[Level, Tensor]:
+    classes, loss = head.cls_out_channels, getattr(head, "loss_cls", None)
+    custom = getattr(loss, "custom_cls_channels", False)
+    if activated or (head.use_sigmoid_cls and not custom):
+        level = Level.of_logits(logits, classes, head.test_cfg.get("nms_pre"))
+        return level, level.read(logits) if activated else level.read(logits).sigmoid()
+    level = Level.of_logits(logits, classes, None)  # a score depends on the other classes' too
+    rows = level.read(logits)
+    if loss is not None and custom:
+        return level, loss.get_activation(rows.flatten(0, 1)).unflatten(0, rows.shape[:2])
+    return level, rows.softmax(2)[..., :-1]
+
+
+def detect_densely(
+    head: Any,
+    logits: list[Tensor],
+    decoder: Decoder,
+    limit: int | None,
+    factor_logits: Sequence[Tensor] = (),
+    activated: bool = False,
+) -> Detections:
+    boxes, scores, factors = [], [], []
+    for number, priors in enumerate(priors_of(head.prior_generator, logits)):
+        level, rated = _scored_rows(head, logits[number], activated)
+        scores.append(rated)
+        boxes.append(decoder(number, level, level.select(priors, rated.shape[0])))
+        if factor_logits:
+            factors.append(level.read(factor_logits[number])[..., 0].sigmoid())
+    return best_candidates(
+        head.test_cfg,
+        torch.cat(boxes, 1),
+        torch.cat(scores, 1),
+        torch.cat(factors, 1) if factors else None,
+        limit,
+        [each.shape[1] for each in scores],
+    )
+
+
+@register("mmdet.BaseDenseHead", part="head", replaces=PREDICTING)
+def _plain(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    logits, deltas, *factors = head(features)
+
+    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
+        return decode(head.bbox_coder, priors, level.read(deltas[number]), max_shape=size)
+
+    return detect_densely(head, logits, decoder, limit, *factors)
+
+
+@register("mmdet.GFLHead", part="head", replaces=PREDICTING)
+def _distributions(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    logits, distributions = head(features)
+
+    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
+        stride = head.prior_generator.strides[number][0]
+        # `Integral` would take a matrix product, which a 16-bit export rounds.
+        bins = level.read(distributions[number]).unflatten(2, (4, -1)).softmax(3)
+        distances = (bins * head.integral.project).sum(3) * stride
+        return decode(head.bbox_coder, head.anchor_center(priors), distances, max_shape=size)
+
+    return detect_densely(head, logits, decoder, limit)
+
+
+@register("mmdet.TOODHead", part="head", replaces=PREDICTING)
+def _task_aligned(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    scores, corners = head(features)
+
+    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
+        stride: int = head.prior_generator.strides[number][0]
+        return level.read(corners[number]) * stride
+
+    return detect_densely(head, scores, decoder, limit, activated=True)
+
+
+def _decoded_by_head(
+    head: Any, features: Any, scales: Sequence[float], size: Size, limit: int | None
+) -> Detections:
+    logits, deltas = head(features)
+
+    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
+        rows = level.read(deltas[number])
+        flat = priors.flatten(0, 1), rows.flatten(0, 1)
+        boxes: Tensor = head._bbox_decode(*flat, scales[number], size)
+        return boxes.reshape(rows.shape)
+
+    return detect_densely(head, logits, decoder, limit)
+
+
+@register("mmdet.FoveaHead", part="head", replaces=PREDICTING)
+def _fovea(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    return _decoded_by_head(head, features, head.base_edge_list, size, limit)
+
+
+@register("mmdet.RepPointsHead", part="head", replaces=PREDICTING)
+def _points(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    return _decoded_by_head(head, features, head.point_strides, size, limit)
+
+
+def _voted(found: Detections, boxes: Tensor, scores: Tensor, least_score: float) -> Tensor:
+    """Each box becomes a weighted mean of its class's candidates."""
+    labels = found["labels"].clamp(min=0)[..., None].expand(-1, -1, scores.shape[1])
+    votes, overlaps = scores.mT.gather(1, labels), bbox_overlaps(found["boxes"], boxes)
+    weights = votes * torch.exp((1 - overlaps) ** 2 / -_VOTE_SPREAD)
+    weights = weights.where((overlaps > _LEAST_OVERLAP) & (votes > least_score), 0.0)[..., None]
+    means = (weights * boxes[:, None]).sum(2) / weights.sum(2)
+    return zero_unused(means, in_use(found["count"], means.shape[1]))
+
+
+@register("mmdet.PAAHead", part="head", replaces=(*PREDICTING, "score_voting"))
+def _voting(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
+    config, (logits, deltas, factors) = head.test_cfg, head(features)
+    parts = []
+    for number, priors in enumerate(priors_of(head.prior_generator, logits)):
+        best = logits[number].unflatten(1, (-1, head.cls_out_channels)).amax(2)
+        level = Level.of_best(best.sigmoid() * factors[number].sigmoid(), config.get("nms_pre"))
+        products = level.read(logits[number]).sigmoid() * level.read(factors[number]).sigmoid()
+        rows = level.select(priors, best.shape[0]), level.read(deltas[number])
+        parts.append((decode(head.bbox_coder, *rows, max_shape=size), products.sqrt()))
+    boxes, scores = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    found = suppress_as(config, boxes, scores, limit)
+    if head.with_score_voting:
+        found["boxes"] = _voted(found, boxes, scores, config.score_thr)
+    return found
