@@ -1,0 +1,89 @@
+"""Trains, exports, verifies and builds one model of each family, and writes docs/models.md."""
+
+import argparse
+import contextlib
+import fnmatch
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from multiprocessing.connection import wait
+from pathlib import Path
+from urllib.parse import quote
+
+import torch._dynamo  # noqa: F401  (once, and not in each child)
+
+from opgraft._errors import debugging
+
+from . import table
+from .subject import Subject
+from .trial import STEPS, Trial
+
+MODULES = {
+    "torchvision": ["torchvision"],
+    "transformers": ["transformers"],
+    "mmdet_and_mmrotate": ["mmdet", "mmrotate"],
+    "mmseg_and_mmaction": ["mmseg", "mmaction"],
+}
+_MOST_SECONDS = 600  # for one family
+
+
+def _families(patterns: list[str]) -> dict[str, Callable[[], Subject]]:
+    found = {}
+    for module, libraries in MODULES.items():
+        if any(fnmatch.filter(libraries, pattern.split("/")[0]) for pattern in patterns):
+            for name, make in import_module(f".{module}", __package__).FAMILIES.items():
+                found[name if "/" in name else f"{libraries[0]}/{name}"] = make
+    return {name: found[name] for pattern in patterns for name in fnmatch.filter(found, pattern)}
+
+
+def _try(name: str, make: Callable[[], Subject], record: Path, steps: list[str]) -> None:
+    """In a process of its own, so that a crash ends only this family."""
+    signal.alarm(_MOST_SECONDS)
+    start, trial = time.monotonic(), Trial(record, steps)
+    with contextlib.redirect_stdout(sys.stderr if debugging() else None):
+        trial.run(make)
+    failed = "".join(f"\n  {step}: {cause}" for step, cause in trial.outcomes.items() if cause)
+    print(f"{name}, {time.monotonic() - start:.0f} s{failed}", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'mmdet/yolo*'")
+    parser.add_argument("--steps", default=",".join(STEPS), help="exports is always one")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--records", type=Path, default=Path("build/families"))
+    parser.add_argument("--resume", action="store_true", help="keep the records that there are")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if not (families := _families(options.patterns)):
+        parser.error("no family has such a name")
+    options.records.mkdir(parents=True, exist_ok=True)
+    records = {name: options.records / f"{quote(name, safe='')}.json" for name in families}
+    steps, running = ["exports", *options.steps.split(",")], {}
+    for name, make in families.items():
+        if options.resume and records[name].exists():
+            continue
+        for ended in wait(running) if len(running) >= options.jobs else ():
+            running.pop(ended).join()
+        child = multiprocessing.get_context("fork").Process(
+            target=_try, args=(name, make, records[name], steps)
+        )
+        child.start()
+        running[child.sentinel] = child
+    for child in running.values():
+        child.join()
+    results = {name: json.loads(record.read_text()) for name, record in records.items()}
+    print(table.render(results))
+    if options.patterns == ["*"] and set(steps) == set(STEPS):
+        table.write(results)
+
+
+main()
