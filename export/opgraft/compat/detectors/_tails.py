@@ -46,8 +46,18 @@ class Level:
         self.anchors, self.pixels = ranks.shape[1], ranks.shape[2] * ranks.shape[3]
         self.rows: Tensor | None = None
         if top_k is not None and 0 < top_k <= MOST_FOR_TOPK:
-            in_order = ranks.permute(0, 2, 3, 1).flatten(1)
-            self.rows = in_order.topk(torch.sym_min(top_k, in_order.shape[1]))[1]
+            self._keep(ranks, top_k)
+
+    def _keep(self, ranks: Tensor, top_k: int) -> None:
+        in_order = ranks.permute(0, 2, 3, 1).flatten(1)
+        self.rows = in_order.topk(torch.sym_min(top_k, in_order.shape[1]))[1]
+
+    @classmethod
+    def best(cls, ranks: Tensor, top_k: int) -> "Level":
+        """Only the best rows, however many those are, for when no later step applies the limit."""
+        level = cls(ranks, None)
+        level._keep(ranks, top_k)
+        return level
 
     @classmethod
     def of_logits(cls, logits: Tensor, classes: int, top_k: int | None) -> "Level":
