@@ -9,6 +9,7 @@ rewrite    `NAME`, `ORDER` and `apply(graph)`, which finds the operator in plain
 foreign    `CONVERTERS`, for other tools' nodes
 mmcv       `FUNCTIONS`, which stand in for mmcv's compiled ones
 capture    `FORWARDS`, which replace those of other libraries' classes while a model is captured
+jumps      `JUMPS`: by operator, the input at whose small changes a real result can jump
 
 An extension has `function`, `body` and `example` in the same way, and `reference`, with a plain
 PyTorch function for each operator.

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from .._errors import OpgraftError, summary
 from .._onnx.tensors import TensorInfo
+from ..runtime._checking.decisions import jumping_inputs
 from ..runtime._checking.examining import Case
 from ..runtime._checking.fingerprints import Fingerprint, fingerprint
 from ..runtime._checking.sessions import Arrays, Choice
@@ -70,6 +71,9 @@ class _Decisions(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").split(".")[0]
         given = _plain_tensors((args, kwargs))
         reals = [tensor for tensor in given if tensor.is_floating_point()]
+        if name in jumping_inputs():  # the boxes are the only matrix that these take
+            boxes = [as_array(tensor) for tensor in reals if tensor.dim() == 2]
+            self.choices.append(Choice(boxes, np.empty(0), rounds=True))
         if rounds := name.strip("_") in _STEPS:
             reals = [tensor.clone() for tensor in reals]  # it may work in place
         result = func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The nodes whose result jumps when an input moves a little, and a way to set their inputs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from ..._onnx.model import our_domains, subgraphs
+from ..._registry import built_in_parts, find
 from .skeleton import FLOATS, Skeleton
 
 STEPS = ("Floor", "Ceil", "Round", "Sign")
@@ -25,6 +27,8 @@ class Decision:
     result: str
     selects: bool
     """Whether the result is indices, as of an argmax, a sort or NMS."""
+    hidden: bool = False
+    """Whether it is made inside a node that gives only reals, so that its result cannot be seen."""
 
     def attribute(self, name: str, default: int) -> int:
         return next((attr.i for attr in self.node.attribute if attr.name == name), default)
@@ -47,13 +51,33 @@ class Decision:
         return f"{self.result}/steered"
 
 
+@functools.cache
+def jumping_inputs() -> dict[str, str]:
+    """For each operator that hides a decision, the name of the input that it is made from."""
+    return {op: name for part in built_in_parts("jumps") for op, name in part.JUMPS.items()}
+
+
+def _hidden_in(node: onnx.NodeProto, skeleton: Skeleton) -> Decision | None:
+    """An input that no node computes is the same on both sides, and needs no following."""
+    op = find(node.domain, node.op_type)
+    wanted = op and jumping_inputs().get(op.name)
+    for position, name in enumerate(node.input):
+        if op and op.input(position).name == wanted and name in skeleton.computed:
+            known = name in skeleton.types
+            return Decision(node, {position: name}, node.output[0], False, True) if known else None
+    return None
+
+
 def decisions_in(skeleton: Skeleton) -> list[Decision]:
-    """Those of the main graph: a node that makes integers or booleans of reals, or that rounds."""
+    """The main graph's nodes that make integers or booleans of reals, that round, or that jump."""
     types, domains, found = skeleton.types, ("", *our_domains(skeleton.model)), []
     for node in skeleton.model.graph.node:
         if node.domain not in domains or node.op_type in _INDIFFERENT or subgraphs(node):
             continue
         if not all(name in types for name in node.output if name):
+            continue
+        if hidden := _hidden_in(node, skeleton):
+            found.append(hidden)
             continue
         inputs = {i: name for i, name in enumerate(node.input) if types.get(name) in FLOATS}
         if node.op_type == "TopK" and node.input[0] in types:
@@ -101,6 +125,14 @@ class _Steerable:
         node.input[:] = [inputs.get(i, name) for i, name in enumerate(decision.node.input)]
         node.output[:] = [name and f"{name}/{suffix}" for name in decision.node.output]
 
+    def _add_once(self, decision: Decision, inputs: dict[int, str]) -> None:
+        """With no result to compare, the node runs on the chosen inputs alone."""
+        node = onnx.NodeProto()
+        node.CopyFrom(decision.node)
+        for position, name in inputs.items():
+            node.input[position] = self._emit("Cast", name, to=self._types[node.input[position]])
+        self._graph.node.append(node)
+
     def add(self, decision: Decision) -> None:
         """The decision is made in float32 or wider, so that fed values lose nothing."""
         node, types = decision.node, self._types
@@ -115,6 +147,9 @@ class _Steerable:
             fed = decision.fed(position)
             self._graph.input.append(helper.make_tensor_value_info(fed, wide, [None]))
             chosen[position] = self._own_or_fed(own[position], fed)
+        if decision.hidden:
+            self._add_once(decision, chosen)
+            return
         self._repeat(decision, own, "unsteered")
         self._repeat(decision, chosen, "steered")
         for name in (decision.unsteered, decision.steered):

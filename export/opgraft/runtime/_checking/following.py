@@ -29,6 +29,8 @@ class Followed:
     """The steerable copy, with the inputs that steer it."""
     results: Arrays
     flipped: int
+    moved: float
+    """The largest relative L2 change to an input whose values reach a decision's results."""
 
 
 def as_picks(picks: NDArray[Any], values: NDArray[Any], axis: int) -> NDArray[Any] | None:
@@ -74,10 +76,10 @@ class Recorded:
         return best[0].reshape(own.shape), best[1]
 
     def __call__(self, decision: Decision, results: Arrays) -> dict[int, NDArray[Any]]:
-        fed = {}
+        fed, picked = {}, 0 if decision.hidden else results[decision.unsteered].size
         for position in decision.inputs:
             own = results[decision.own(position)]
-            if not (pair := self._nearest(own, results[decision.unsteered].size)):
+            if not (pair := self._nearest(own, picked)):
                 continue
             other, choice = pair
             fed[position] = toward(own, other, self._tolerance) if choice.rounds else own
@@ -92,6 +94,17 @@ def _changed(first: NDArray[Any], second: NDArray[Any]) -> int:
     shared = min(first.size, second.size)
     different = np.count_nonzero(first.ravel()[:shared] != second.ravel()[:shared])
     return int(different) + abs(first.size - second.size)
+
+
+def _moved(decisions: list[Decision], results: Arrays, steering: Arrays) -> float:
+    """NMS copies the boxes that it is fed, so their error would no longer show in the outputs."""
+    pairs = (
+        (results[each.own(position)].ravel(), steering[each.fed(position)])
+        for each in decisions
+        if each.node.domain  # no standard decision passes its inputs on
+        for position in each.inputs
+    )
+    return max((difference(own, fed)[0] for own, fed in pairs if fed.size), default=0.0)
 
 
 def follow(follower: Executable, feeds: Arrays, guide: Guide) -> Followed | None:
@@ -110,7 +123,9 @@ def follow(follower: Executable, feeds: Arrays, guide: Guide) -> Followed | None
             for position, values in guide(decision, results).items()
         }
         if all(np.array_equal(wanted[name], steering[name], equal_nan=True) for name in wanted):
-            flipped = sum(_changed(results[d.steered], results[d.unsteered]) for d in decisions)
-            return Followed(replace(follower, skeleton=skeleton, extra=steering), results, flipped)
+            seen = (each for each in decisions if not each.hidden)
+            flipped = sum(_changed(results[d.steered], results[d.unsteered]) for d in seen)
+            steered = replace(follower, skeleton=skeleton, extra=steering)
+            return Followed(steered, results, flipped, _moved(decisions, results, steering))
         steering = wanted
     return None

@@ -67,7 +67,8 @@ class Guessed:
     """Reads a decision off an output that holds its result, or off the order of the rows."""
 
     def __init__(self, decisions: list[Decision], outputs: Arrays, tolerance: float) -> None:
-        self._decisions, self._outputs, self._tolerance = decisions, outputs, tolerance
+        self._decisions = [each for each in decisions if not each.hidden]
+        self._outputs, self._tolerance = outputs, tolerance
         self._wanted: dict[str, NDArray[Any]] | None = None
 
     def _as_an_output(self, decision: Decision, results: Arrays) -> NDArray[Any] | None:

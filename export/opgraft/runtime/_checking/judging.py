@@ -64,6 +64,7 @@ def judge(
             results = {output: followed.results[output] for output in want}
             subject, reference = (got, results) if reference_follows else (results, want)
             name, reason, error = compare(subject, reference, tolerance, decided)
+            error = max(error, followed.moved)
             verdict = Verdict(error, followed.flipped, name, reason, followed.executable)
             if not name:
                 break

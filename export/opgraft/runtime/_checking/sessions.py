@@ -30,6 +30,7 @@ class Choice:
 
     inputs: list[NDArray[Any]]
     result: NDArray[Any]
+    """Empty for a hidden decision."""
     rounds: bool
     """Whether the inputs are reals."""
 
@@ -68,12 +69,13 @@ class Executable:
 
     def choices(self, feeds: Arrays) -> list[Choice]:
         decisions, types = decisions_in(self.skeleton), self.skeleton.types
-        names = [name for each in decisions for name in (*each.inputs.values(), each.result)]
+        names = [name for each in decisions for name in each.inputs.values()]
+        names += [each.result for each in decisions if not each.hidden]
         seen = self._look(feeds, names) if names else {}
         return [
             Choice(
                 [seen[name] for name in each.inputs.values()],
-                seen[each.result],
+                np.empty(0) if each.hidden else seen[each.result],
                 all(types[name] in FLOATS for name in each.inputs.values()),
             )
             for each in decisions
