@@ -16,6 +16,8 @@ from .._errors import InputError
 from .._torch.exporting import quiet_torch, recurrent_layers_as_loops, sizes_of_one_stay_dynamic
 from ._branches import Branch, branches_in
 from ._diagnosis import refuse_capture
+from ._lengths import lengths_stay_dynamic
+from ._library_model import LibraryModel
 from ._named_sizes import tied_by_name
 from ._patches import other_libraries_patched
 
@@ -93,6 +95,21 @@ def _by_dynamo(export: Callable[..., ExportedProgram]) -> ExportedProgram | None
         return None
 
 
+def _has_dynamic_batch(dims: Any) -> bool:
+    """Whether `dims`, for a model with one input, makes that input's first axis dynamic."""
+    inputs = list(dims.values()) if isinstance(dims, dict) else dims
+    if not isinstance(inputs, list | tuple) or len(inputs) != 1:
+        return False
+    axes = dict(enumerate(inputs[0])) if isinstance(inputs[0], list | tuple) else inputs[0]
+    batch = axes.get(0) if isinstance(axes, dict) else None
+    return not isinstance(batch, int | None) and batch != torch.export.Dim.STATIC
+
+
+def _several(images: torch.Tensor) -> torch.Tensor:
+    """Given one image, some of torch's shape rules put a 1 in place of the dynamic batch."""
+    return torch.cat([images, images]) if images.shape[:1] == (1,) else images
+
+
 def capture(
     model: torch.nn.Module | ExportedProgram,
     args: Any,
@@ -113,13 +130,17 @@ def capture(
     if isinstance(model, ExportedProgram):
         return Captured(model, model.module(), args, kwargs)
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
+    example = args, kwargs
+    if isinstance(model, LibraryModel) and _has_dynamic_batch(dims):
+        example = pytree.tree_map_only(torch.Tensor, _several, example)
     export = in_onnx_export(
-        functools.partial(torch.export.export, model, args, kwargs, dynamic_shapes=dims)
+        functools.partial(torch.export.export, model, *example, dynamic_shapes=dims)
     )
     with (
         torch.no_grad(),
         sizes_of_one_stay_dynamic(),
         other_libraries_patched(),
+        lengths_stay_dynamic(model),
         tied_by_name(model, dynamic_shapes),
         quiet_torch(),
         recurrent_layers_as_loops(bool(dynamic_shapes)),

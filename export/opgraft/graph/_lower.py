@@ -24,6 +24,7 @@ from .._torch.calls import as_result, dtype_name, flat_inputs, node_inputs, symb
 from .._torch.exporting import quiet_torch, sizes_of_one_stay_dynamic
 from . import _precision
 from ._diagnosis import refuse_conversion
+from ._respelling import respell
 
 _SOME_SIZE = 7  # for tracing a body, in place of a size that depends on data
 
@@ -157,6 +158,8 @@ def lower(program: ExportedProgram, options: Options) -> ir.Model:
     input_names, output_names = options.input_names, options.output_names
     opset = _choose_opset(program, options.opset, options.precision)
     ours = _stand_in_for_ours(program, opset, options.custom_translation_table)
+    for module in _graph_modules(program):
+        respell(module, set(options.custom_translation_table))
     try:
         with quiet_torch():
             exported = torch.onnx.export(

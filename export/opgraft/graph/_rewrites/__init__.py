@@ -17,11 +17,12 @@ from ... import ops  # noqa: F401  (registers the operators that rules emit)
 from ..._registry import built_in_parts
 from ..._torch.exporting import sizes_of_one_stay_dynamic
 from .._report import Finding
+from . import _constant_resize
 from ._graph import MADE_BY, Graph, failure, module_of
 
 
 def all_rules() -> list[ModuleType]:
-    return sorted(built_in_parts("rewrite"), key=lambda rule: rule.ORDER)
+    return sorted([_constant_resize, *built_in_parts("rewrite")], key=lambda rule: rule.ORDER)
 
 
 def with_own_constants(program: ExportedProgram) -> ExportedProgram:

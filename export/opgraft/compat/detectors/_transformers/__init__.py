@@ -1,1 +1,3 @@
 """The adapters of transformers' detectors."""
+
+from . import _queries  # noqa: F401  (registers them)
