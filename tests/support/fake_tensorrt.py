@@ -128,7 +128,10 @@ class IExecutionContext:
 
 
 class ICudaEngine:
-    def __init__(self, content, profile):
+    name = ""
+
+    def __init__(self, content, profile, name=""):
+        self.name = name
         model = onnx.load_from_string(content)
         graph = onnx.shape_inference.infer_shapes(model).graph
         inferred = {value.name: value for value in [*graph.value_info, *graph.output]}
@@ -181,12 +184,12 @@ class Runtime:
 
     def deserialize_cuda_engine(self, content):
         try:
-            model, profile = pickle.loads(content[len(HEADER) :])
+            model, *rest = pickle.loads(content[len(HEADER) :])
         except pickle.UnpicklingError:
             return self._logger.log(real.ILogger.ERROR, "Size specified in header\ndoes not match")
         if lacks_a_standard_plugin(onnx.load_from_string(model)):
             return self._logger.log(real.ILogger.ERROR, "Cannot find plugin")
-        return ICudaEngine(model, profile)
+        return ICudaEngine(model, *rest)
 
 
 class OnnxParser:
@@ -248,7 +251,7 @@ class Builder:
         self._profile = {}
 
     def create_network(self, flags):
-        return types.SimpleNamespace()
+        return types.SimpleNamespace(name="Unnamed Network 0")
 
     def create_builder_config(self):
         return IBuilderConfig()
@@ -260,7 +263,7 @@ class Builder:
         return types.SimpleNamespace(set_shape=record, set_shape_input=record)
 
     def build_serialized_network(self, network, config):
-        return HEADER + pickle.dumps((network.content, self._profile))
+        return HEADER + pickle.dumps((network.content, self._profile, network.name))
 
 
 FAKED = [Builder, IBuilderConfig, OnnxParser, Runtime, ICudaEngine, IExecutionContext]

@@ -18,11 +18,20 @@ if TYPE_CHECKING:
 
 
 _SHAPE = "NAME:1x3x224x224"
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
+_PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png")
 _Many = list[str] | None
 
 Inputs = Annotated[
     _Many,
     typer.Option(metavar="NAME=FILE.npy|FILE.npz", help="An input's values, or several by name."),
+]
+InputsOrPicture = Annotated[
+    _Many,
+    typer.Option(
+        metavar="NAME=FILE|FILE.npz",
+        help="An input's values as .npy, several by name as .npz, or a JPEG or PNG picture.",
+    ),
 ]
 Libraries = Annotated[
     list[Path] | None,
@@ -75,6 +84,13 @@ def shapes(flag: str, values: Iterable[str] | None) -> dict[str, tuple[int, ...]
     return {name: tuple(map(int, text.lower().split("x"))) for name, text in texts.items()}
 
 
+def size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    ((height, width),) = _entries("--size", [text], r"(\d+)x(\d+)", "HEIGHTxWIDTH")
+    return int(height), int(width)
+
+
 def dynamic_axes(values: Iterable[str] | None) -> dict[str, dict[int, str]]:
     axes: dict[str, dict[int, str]] = {}
     pattern, form = r"(.+):\s*(\d+)(?:=(\w+))?", "NAME:AXIS or NAME:AXIS=LABEL"
@@ -94,6 +110,20 @@ def _input(item: str) -> tuple[str | None, Path]:
 
 def input_files(values: Iterable[str] | None) -> list[Path]:
     return [_input(item)[1] for item in values or ()]
+
+
+def _is_picture(path: Path) -> bool:
+    with require_file(path).open("rb") as file:
+        return path.suffix.lower() in _PICTURE_SUFFIXES or file.read(4).startswith(_PICTURE_STARTS)
+
+
+def picture(values: Iterable[str] | None) -> tuple[str, Path] | None:
+    """The input's name and the file, if that is a picture."""
+    given = [_input(item) for item in values or ()]
+    pictures = [(name, path) for name, path in given if name and _is_picture(path)]
+    if pictures and len(given) > 1:
+        raise InputError(f"expected the picture {pictures[0][1]} to be the only --input")
+    return pictures[0] if pictures else None
 
 
 def _read_array(file: IO[bytes]) -> "NDArray[Any]":
@@ -124,7 +154,9 @@ def _read_archive(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
 
 
 def _read_input(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
-    with require_file(path).open("rb") as file:
+    if _is_picture(path):
+        raise InputError(f"{path} is a picture, and this command takes .npy or .npz files")
+    with path.open("rb") as file:
         is_archive = file.read(2) == b"PK" or name is None
         file.seek(0)
         try:

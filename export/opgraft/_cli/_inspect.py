@@ -1,5 +1,6 @@
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,27 @@ from .._files import require_file
 from . import _flags
 from ._console import Device, Json, Kernels, show
 
+_NAMES_SHOWN = 10
+
+
+def _recorded(metadata: Mapping[str, str]) -> dict[str, Any]:
+    from ..runtime import class_names_in, preparation_in
+
+    return {"class_names": class_names_in(metadata), "preparation": preparation_in(metadata)}
+
+
+def _recorded_lines(report: Mapping[str, Any]) -> list[str]:
+    from ..runtime._drawing import printable
+
+    lines = []
+    if preparation := report.get("preparation"):
+        fields = (f"{name} {value}" for name, value in asdict(preparation).items())
+        lines.append(f"Preparation: {', '.join(fields)}")
+    if names := report.get("class_names"):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        lines.append(f"Classes: {printable(', '.join(names[:_NAMES_SHOWN]))}{more}")
+    return lines
+
 
 def _engine(path: Path, backend: str, device: str, libraries: list[Path]) -> dict[str, Any]:
     from ..runtime import load
@@ -19,7 +41,9 @@ def _engine(path: Path, backend: str, device: str, libraries: list[Path]) -> dic
         runner = load(path, device=device, libraries=libraries)
     except UnavailableError as error:
         return report | {"note": f"its inputs and outputs cannot be read: {error}"}
-    return report | {"inputs": runner.inputs, "outputs": runner.outputs}
+    return (
+        report | {"inputs": runner.inputs, "outputs": runner.outputs} | _recorded(runner.metadata)
+    )
 
 
 @dataclass(frozen=True)
@@ -44,7 +68,7 @@ def _extension(domain: str, package: str) -> _Extension:
 
 
 def _onnx(path: Path, device: str, kernels: str) -> dict[str, Any]:
-    from .._onnx.model import extensions_in, graphs, interface, read_model
+    from .._onnx.model import extensions_in, graphs, interface, metadata_of, read_model
     from ..runtime._load import onnx_device
     from ..runtime._placement import place
 
@@ -66,6 +90,7 @@ def _onnx(path: Path, device: str, kernels: str) -> dict[str, Any]:
         "device": target,
         "onnxruntime": in_ort,
         "tensorrt": in_trt,
+        **_recorded(metadata_of(model)),
     }
 
 
@@ -76,7 +101,7 @@ def inspect(
     library: _flags.Libraries = None,
     as_json: Json = False,
 ) -> None:
-    """Show a file's inputs and outputs, and how each opgraft node would run."""
+    """Show a file's inputs, outputs and classes, and how each opgraft node would run."""
     from ..runtime._tensorrt import engine_backend
 
     path = require_file(model)
@@ -94,6 +119,7 @@ def inspect(
     ):
         if report.get(key):
             lines += [f"{title}:", *(f"  {item}" for item in report[key])]
+    lines += _recorded_lines(report)
     if "operators" in report:
         counts = report["operators"].most_common()
         lines.append("Operators: " + ", ".join(f"{count} {name}" for name, count in counts))

@@ -34,6 +34,10 @@ def module_of(scopes: str | None) -> str:
         return ""
 
 
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def rewrites_in(model: onnx.ModelProto) -> list[tuple[str, str]]:
     recorded = [entry.value for entry in model.metadata_props if entry.key == REWRITES]
     try:

@@ -1,5 +1,6 @@
 """What an export found."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,20 @@ class Finding:
         return f"{self.rule} in {self.module or 'the model'}: {self.detail}"
 
 
+def _summarized(findings: list[Finding]) -> list[str]:
+    """One line for all that differ only in their module."""
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.rule, finding.detail].append(finding)
+    return [
+        f"{first.rule} in {len(rest) + 1} places, such as {first.module or 'the model'}: "
+        f"{first.detail}"
+        if rest
+        else str(first)
+        for first, *rest in groups.values()
+    ]
+
+
 @dataclass(frozen=True)
 class ExportReport:
     path: Path
@@ -60,7 +75,7 @@ class ExportReport:
         lines = [f"{self.path}: opset {self.opset}, {nodes or 'no opgraft nodes'}"]
         if self.weights_path:
             lines.append(f"  weights are in {self.weights_path}")
-        lines += [f"  rewrote {finding}" for finding in self.rewrites]
-        lines += [f"  left {finding}" for finding in self.near_misses]
+        lines += [f"  rewrote {line}" for line in _summarized(self.rewrites)]
+        lines += [f"  left {line}" for line in _summarized(self.near_misses)]
         lines += [f"  checked with {check}" for check in self.checks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

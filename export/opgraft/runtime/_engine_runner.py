@@ -14,6 +14,7 @@ from .._errors import InputError, OpgraftError
 from .._onnx.tensors import TensorInfo, spell
 from . import _cuda, _tensorrt
 from ._arrays import BFLOAT16, Array, DeviceArray
+from ._engine_metadata import metadata_in
 from ._interrupts import deferred_interrupts
 from ._profile import Profile
 from ._runner import Runner, check_destination
@@ -98,6 +99,7 @@ class EngineRunner(Runner):
                 raise OpgraftError(f"cannot prepare {path} to run: {library.take_errors()}")
             self._stream, self._finished = _cuda.Stream(gpu), _cuda.Event(gpu)
 
+        self.metadata = metadata_in(engine.name)
         names = [engine.get_tensor_name(i) for i in range(engine.num_io_tensors)]
         fed = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self._on_host = {

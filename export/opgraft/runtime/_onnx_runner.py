@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .._errors import InputError, OpgraftError, UnavailableError, require_module, summary
 from .._libraries import for_onnxruntime
 from .._onnx.inline import inline
-from .._onnx.model import count_by_type, foreign_nodes, interface, read_model
+from .._onnx.model import count_by_type, foreign_nodes, interface, metadata_of, read_model
 from .._onnx.old_bodies import mend_old_bodies
 from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
@@ -109,6 +109,7 @@ class OnnxRunner(Runner):
         model = read_model(source) if isinstance(source, Path) else source
         self._gpu = gpu
         self.inputs, self.outputs = interface(model)
+        self.metadata = metadata_of(model)
         self.nodes = place(model, kernels, "cuda" if gpu else "cpu")
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,8 @@ class Runner(ABC):
     outputs: Sequence[TensorInfo]
     nodes: Sequence[Placement] = ()
     """How each opgraft node of an ONNX file runs."""
+    metadata: Mapping[str, str] = MappingProxyType({})
+    """An ONNX file's metadata. Of that, an engine keeps the class names and the preparation."""
     _gpu: _cuda.Gpu | None = None
     _accepted: tuple[list[Any] | None, Sequence[str]] = None, ()  # a form, and its outputs
 

@@ -1,0 +1,84 @@
+"""Runs a detector or a segmenter on a picture, as its file's metadata says."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from .._errors import InputError
+from .._files import PathLike
+from .._onnx.model import EXAMPLE_SHAPES
+from .._onnx.recorded import class_names_in, preparation_in
+from ._engine_runner import EngineRunner
+from ._picture_results import PictureResults, in_picture, require_known_outputs
+from ._pictures import Size, prepare_picture, read_picture
+from ._runner import Runner, check_shape
+
+
+def _profile(runner: Runner) -> Sequence[Sequence[int]]:
+    """An engine's smallest, usual and largest shapes, if it takes more than one."""
+    shapes = runner.profile.shapes if isinstance(runner, EngineRunner) else {}
+    return shapes.get(runner.inputs[0].name, ())
+
+
+def _usual_size(runner: Runner, dims: Sequence[int | str]) -> Size:
+    if isinstance(dims[0], int) and isinstance(dims[1], int):
+        return dims[0], dims[1]
+    if profile := _profile(runner):
+        return profile[1][2], profile[1][3]
+    try:
+        ((_, _, height, width),) = json.loads(runner.metadata[EXAMPLE_SHAPES])
+        return int(height), int(width)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"input {runner.inputs[0]} is dynamic, and the file records no example; give a size"
+        ) from error
+
+
+def _size_for(runner: Runner, dims: Sequence[int | str], picture: Image.Image, pads: bool) -> Size:
+    """The usual size, turned on its side if that suits the picture and the model takes it."""
+    height, width = _usual_size(runner, dims)
+    crosswise = (height - width) * (picture.height - picture.width) < 0
+    allowed = all(isinstance(dim, str) for dim in dims)
+    if profile := _profile(runner):
+        allowed = all(profile[0][i] <= n <= profile[2][i] for i, n in ((2, width), (3, height)))
+    return (width, height) if pads and crosswise and allowed else (height, width)
+
+
+def run_picture(
+    runner: Runner,
+    picture: PathLike | Image.Image,
+    *,
+    score_threshold: float = 0.0,
+    size: Size | None = None,
+) -> PictureResults:
+    """Prepares a picture, runs the model, and gives the results in that picture's pixels.
+
+    `picture` is a JPEG or PNG file, or a Pillow image. `size` is the height and width to run a
+    dynamic model at. By default it is that of the export's example, or an engine's usual one.
+    """
+    if not 0 <= score_threshold <= 1:
+        raise InputError(f"expected a score threshold from 0 to 1, got {score_threshold}")
+    if (preparation := preparation_in(runner.metadata)) is None:
+        raise InputError(
+            "the model does not record how a picture is prepared; export it through "
+            "opgraft.deployable or from a config, and build any engine with opgraft, or give an "
+            "array"
+        )
+    if len(runner.inputs) != 1 or len(dims := runner.inputs[0].shape or ()) != 4:
+        inputs = "; ".join(map(str, runner.inputs))
+        raise InputError(f"expected a model with one input of shape [B, 3, H, W], got {inputs}")
+    require_known_outputs([info.name for info in runner.outputs])
+    names, info = class_names_in(runner.metadata) or (), runner.inputs[0]
+    if not isinstance(picture, Image.Image):
+        picture = read_picture(picture)
+
+    size = size or _size_for(runner, dims[2:], picture, preparation.fit == "pad")
+    least_batch = profile[0][0] if (profile := _profile(runner)) else 1
+    shape = (dims[0] if isinstance(dims[0], int) else max(least_batch, 1), 3, *size)
+    check_shape(info, shape)
+    prepared = prepare_picture(picture, preparation, size)
+    images = np.ascontiguousarray(np.broadcast_to(prepared.array, shape), info.dtype)
+    outputs = runner.run({info.name: images})
+    return in_picture(outputs, picture, prepared.filled, names, score_threshold)
