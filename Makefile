@@ -57,6 +57,7 @@ setup: .venv/built
 .venv/openmmlab: .venv/dependencies
 	$(INSTALL) --no-deps --upgrade --target $@ 'mmcv-lite==2.1.0' 'mmdet==3.3.0' 'mmrotate==1.0.0rc1' \
 		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' 'mmpretrain==1.2.0' e2cnn einops \
+		ftfy prettytable wcwidth \
 		importlib-metadata mat4py model-index ordered-set pycocotools six terminaltables zipp
 	touch $@
 

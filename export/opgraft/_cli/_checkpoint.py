@@ -189,8 +189,10 @@ def _find(content: Any, model: torch.nn.Module) -> tuple[torch.nn.Module, list[_
     return inner, places
 
 
-def load_checkpoint(model: torch.nn.Module, path: Path, key: str | None = None) -> None:
-    """`key` chooses among several sets of weights that fit the model."""
+def load_checkpoint(
+    model: torch.nn.Module, path: Path, key: str | None = None
+) -> Mapping[str, Any]:
+    """`key` chooses among several sets of weights that fit the model. Gives mmengine's `meta`."""
     content = _read(path)
     model, places = _find(content, model)
     wanted = model.state_dict()
@@ -208,3 +210,5 @@ def load_checkpoint(model: torch.nn.Module, path: Path, key: str | None = None) 
         model.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(f"{path}{where} does not fit the model: {summary(error)[:600]}") from error
+    meta = content.get("meta") if isinstance(content, Mapping) else None
+    return meta if isinstance(meta, Mapping) else {}

@@ -14,8 +14,8 @@ def export(
     source: Annotated[
         str,
         typer.Argument(
-            help="MODULE:FACTORY, FILE.py:FACTORY or FILE.pt2. A factory takes no arguments, and "
-            "returns a module, (module, args) or (module, args, kwargs)."
+            help="MODULE:FACTORY, FILE.py:FACTORY, an OpenMMLab CONFIG.py, or FILE.pt2. A factory "
+            "takes no arguments, and returns a module, (module, args) or (module, args, kwargs)."
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")],
@@ -29,9 +29,12 @@ def export(
     shape: Annotated[
         list[str] | None, typer.Option(metavar="NAME:1x3x224x224", help="A random example input.")
     ] = None,
-    input: _flags.Inputs = None,
+    input: _flags.InputsOrPicture = None,
     dynamic: Annotated[
         list[str] | None, typer.Option(metavar="NAME:AXIS[=LABEL]", help="A dynamic dimension.")
+    ] = None,
+    max_detections: Annotated[
+        int | None, typer.Option(help="How many boxes a config's detector gives for a picture.")
     ] = None,
     output_names: Annotated[str | None, typer.Option(metavar="A,B", help="Output names.")] = None,
     precision: Annotated[
@@ -50,7 +53,8 @@ def export(
 ) -> None:
     """Export a PyTorch model to one ONNX file, and check it."""
     shapes, axes = _flags.shapes("--shape", shape), _flags.dynamic_axes(dynamic)
-    arrays = _flags.arrays(input)
+    picture = _flags.picture(input)
+    arrays = {} if picture else _flags.arrays(input)
     protect(_flags.input_files(input), output)
     with progress():
         logging.getLogger("opgraft").info("Loading %s", source)
@@ -58,7 +62,9 @@ def export(
         from ..graph import to_onnx
         from ._source import load_source
 
-        loaded = load_source(source, checkpoint, shapes, arrays, output, checkpoint_key)
+        loaded = load_source(
+            source, checkpoint, shapes, arrays, output, checkpoint_key, picture, max_detections
+        )
         report = to_onnx(
             loaded.model,
             loaded.args,

@@ -1,4 +1,4 @@
-"""What `opgraft export` exports: a factory's module with its checkpoint, or a .pt2 file."""
+"""What `opgraft export` exports: the model of a factory or a config, or a .pt2 file."""
 
 import functools
 import importlib
@@ -19,7 +19,9 @@ from .. import ops  # noqa: F401  (a .pt2 file may call them)
 from .._errors import InputError, summary
 from .._files import require_distinct, require_file
 from .._registry import define_in_pytorch
+from ..graph._library_model import LibraryModel
 from ..runtime._arrays import BFLOAT16
+from . import _config_source, _example_pictures
 from ._checkpoint import load_checkpoint
 
 
@@ -29,6 +31,7 @@ class Source:
     args: tuple[Any, ...] | None = None
     kwargs: dict[str, Any] | None = None
     renamed: list[str] | None = None  # input names that are not forward's own
+    picture_size: tuple[int, int] | None = None  # as a config's test pipeline has it
 
     def dynamic_shapes(self, axes: Mapping[str, dict[int, str]]) -> Any:
         if not axes:
@@ -71,7 +74,9 @@ def _import(name: str) -> Any:
 def _from_factory(source: str, output: Path) -> Source:
     module, _, factory = source.rpartition(":")
     if not module or not factory:
-        raise InputError(f"expected MODULE:FACTORY, FILE.py:FACTORY or FILE.pt2, got {source!r}")
+        raise InputError(
+            f"expected MODULE:FACTORY, FILE.py:FACTORY, CONFIG.py or FILE.pt2, got {source!r}"
+        )
     if module.lower().endswith(".py"):
         require_distinct(Path(module), output)
     try:
@@ -131,6 +136,26 @@ def _set_example(loaded: Source, shapes: Mapping[str, Any], arrays: Mapping[str,
         raise InputError(f"the model's inputs are {', '.join(known)}; got {', '.join(example)}")
 
 
+def _set_picture_example(
+    loaded: Source,
+    shapes: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    picture: tuple[str, Path] | None,
+) -> None:
+    preparation = loaded.model.preparation if isinstance(loaded.model, LibraryModel) else None
+    made = {}
+    if picture:
+        name, path = picture
+        if others := shapes.keys() - {name}:
+            raise InputError(f"--shape names {min(others)}, but the picture is for {name}")
+        made[name] = _example_pictures.from_file(
+            path, preparation, shapes.get(name), loaded.picture_size
+        )
+    elif not arrays:
+        made = {n: _example_pictures.made_up(shape, preparation) for n, shape in shapes.items()}
+    _set_example(loaded, {n: s for n, s in shapes.items() if n not in made}, {**arrays, **made})
+
+
 def load_source(
     source: str,
     checkpoint: Path | None,
@@ -138,7 +163,12 @@ def load_source(
     arrays: Mapping[str, Any],
     output: Path,
     checkpoint_key: str | None = None,
+    picture: tuple[str, Path] | None = None,
+    max_detections: int | None = None,
 ) -> Source:
+    is_config = source.lower().endswith(_config_source.SUFFIXES)
+    if max_detections is not None and not is_config:
+        raise InputError("--max-detections is for a config; a factory passes it to deployable")
     if checkpoint:
         require_distinct(require_file(checkpoint), output)
     elif checkpoint_key is not None:
@@ -155,15 +185,28 @@ def load_source(
             raise InputError(
                 f"{source} is truncated or is not an exported program: {summary(error)}"
             ) from error
+    elif is_config:
+        model, size = _config_source.load_config(
+            Path(source), output, checkpoint, checkpoint_key, max_detections
+        )
+        _protect_modules(output)
+        loaded = Source(model, picture_size=size)
+        if size and not (shapes or arrays or picture):
+            shapes = {"images": (1, 3, *size)}
+        if not (shapes or arrays or picture):
+            layout = getattr(model, "layout", "[B, 3, H, W]")
+            raise InputError(f"{source} gives no input size; add --shape for images {layout}")
     else:
         loaded = _from_factory(source, output)
         if checkpoint:
             load_checkpoint(loaded.model, checkpoint, checkpoint_key)
-        if loaded.args is None and not shapes and not arrays:
+        if loaded.args is None and not (shapes or arrays or picture):
             raise InputError(
                 f"{source} gives no example input; add --shape NAME:1x3x224x224 or "
                 "--input NAME=FILE.npy, or return (module, args)"
             )
-    if shapes or arrays:
+    if picture or (shapes and isinstance(loaded.model, LibraryModel)):
+        _set_picture_example(loaded, shapes, arrays, picture)
+    elif shapes or arrays:
         _set_example(loaded, shapes, arrays)
     return loaded

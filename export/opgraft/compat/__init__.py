@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from . import mmcv
 
 if TYPE_CHECKING:
-    from . import detectors
+    from . import detectors, openmmlab
 
-__all__ = ["detectors", "mmcv"]
+__all__ = ["detectors", "mmcv", "openmmlab"]
 
 
 def __getattr__(name: str) -> object:
-    if name == "detectors":  # which imports torch
-        return import_module(".detectors", __name__)
+    if name in ("detectors", "openmmlab"):  # which import torch
+        return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

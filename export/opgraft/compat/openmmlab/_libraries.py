@@ -1,0 +1,66 @@
+"""Imports an OpenMMLab library, or says what stops it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from ..._errors import UnavailableError, summary
+from ..mmcv import install
+from ..mmcv._switch import state
+from ..mmcv._versions import conflicts, package_folder
+
+_DISTRIBUTIONS = {"mmseg": "mmsegmentation", "mmaction": "mmaction2", "mmcv": "mmcv-lite"}
+_DRN = "mmaction.models.localizers.drn.drn"
+
+
+def require_library(name: str) -> None:
+    if package_folder(name) is None:
+        raise UnavailableError(
+            f"the config needs {name}, which is not installed; "
+            f"install {_DISTRIBUTIONS.get(name, name)}"
+        )
+
+
+def supply_operators() -> None:
+    require_library("mmcv")
+    if state().status != "compiled":
+        install()
+
+
+def import_failure(what: str, error: BaseException) -> UnavailableError:
+    """The libraries refuse each other's versions by assertions."""
+    if isinstance(error, AssertionError) and (found := conflicts()):
+        return UnavailableError("; ".join(map(str, found)))
+    advice = ""
+    if isinstance(error, ModuleNotFoundError) and error.name == "pkg_resources":
+        advice = "; mmengine finds another package's configs with it, so install 'setuptools<81'"
+    elif isinstance(error, ModuleNotFoundError):
+        advice = "; install it, or put its folder on PYTHONPATH"
+    return UnavailableError(f"cannot import {what}: {summary(error)}{advice}")
+
+
+@contextmanager
+def _without_missing_localizer() -> Iterator[None]:
+    """mmaction2 1.2.0's wheel imports a model that it does not hold, and that is no recogniser."""
+    folder = package_folder("mmaction")
+    if folder is None or (folder / "models" / "localizers" / "drn").is_dir():
+        yield
+        return
+    sys.modules[_DRN] = placeholder = ModuleType(_DRN)
+    vars(placeholder)["DRN"] = None
+    try:
+        yield
+    finally:
+        del sys.modules[_DRN]
+
+
+def import_library(name: str, part: str) -> Any:
+    require_library(name)
+    try:
+        with _without_missing_localizer():
+            return import_module(f"{name}.{part}")
+    except Exception as error:  # the library's code may raise anything
+        raise import_failure(name, error) from error
