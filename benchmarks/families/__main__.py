@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import fnmatch
+import gc
 import json
 import logging
 import multiprocessing
@@ -65,6 +66,8 @@ def main() -> None:
     logging.disable(logging.WARNING)
     if not (families := _families(options.patterns)):
         parser.error("no family has such a name")
+    gc.freeze()  # tracing makes many objects, and each full collection would walk all of torch
+    gc.set_threshold(50_000)
     options.records.mkdir(parents=True, exist_ok=True)
     records = {name: options.records / f"{quote(name, safe='')}.json" for name in families}
     steps, running = ["exports", *options.steps.split(",")], {}

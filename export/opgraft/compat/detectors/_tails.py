@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ..._errors import InputError
 from ._agreement import Detections
 
 MOST_FOR_TOPK = 3840  # TensorRT's limit
@@ -53,24 +52,16 @@ class Level:
         self.rows = in_order.topk(torch.sym_min(top_k, in_order.shape[1]))[1]
 
     @classmethod
-    def best(cls, ranks: Tensor, top_k: int) -> "Level":
+    def best(cls, ranks: Tensor, top_k: int | None) -> "Level":
         """Only the best rows, however many those are, for when no later step applies the limit."""
         level = cls(ranks, None)
-        level._keep(ranks, top_k)
+        if top_k is not None and top_k > 0:
+            level._keep(ranks, top_k)
         return level
 
     @classmethod
     def of_logits(cls, logits: Tensor, classes: int, top_k: int | None) -> "Level":
         return cls(logits.unflatten(1, (-1, classes)).amax(2), top_k)
-
-    @classmethod
-    def of_best(cls, ranks: Tensor, top_k: int | None) -> "Level":
-        """For a head that keeps exactly the best rows, and not the best scores in them."""
-        if top_k is not None and top_k > MOST_FOR_TOPK:
-            raise InputError(
-                f"this head keeps at most {MOST_FOR_TOPK} rows of a level, got {top_k}"
-            )
-        return cls(ranks, top_k)
 
     def read(self, planes: Tensor) -> Tensor:
         """[B, rows, D], from a map."""

@@ -1,5 +1,7 @@
 """Anchor and point heads, which keep the best `nms_pre` scores of each level."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +14,10 @@ from .._agreement import Detections
 from .._tails import Level, in_use, zero_unused
 from .common import PREDICTING, Size, best_candidates, decode, priors_of, suppress_as
 
-# From a level's number, its rows and their priors, to their boxes.
-Decoder = Callable[[int, Level, Tensor], Tensor]
+# From a level's number and its rows, to those rows' deltas.
+Reader = Callable[[int, Level], Tensor]
+# From all the levels' priors and deltas, to boxes.
+Decoder = Callable[[Tensor, Tensor], Tensor]
 
 # PAA's votes: the least overlap that has one, and how fast their weight falls with distance.
 _LEAST_OVERLAP, _VOTE_SPREAD = 0.01, 0.025
@@ -35,23 +39,25 @@ def _scored_rows(head: Any, logits: Tensor, activated: bool) -> tuple[Level, Ten
 def detect_densely(
     head: Any,
     logits: list[Tensor],
+    reader: Reader,
     decoder: Decoder,
     limit: int | None,
     factor_logits: Sequence[Tensor] = (),
     activated: bool = False,
 ) -> Detections:
-    boxes, scores, factors = [], [], []
-    for number, priors in enumerate(priors_of(head.prior_generator, logits)):
+    priors, deltas, scores, factors = [], [], [], []
+    for number, table in enumerate(priors_of(head.prior_generator, logits)):
         level, rated = _scored_rows(head, logits[number], activated)
         scores.append(rated)
-        boxes.append(decoder(number, level, level.select(priors, rated.shape[0])))
+        priors.append(level.select(table, rated.shape[0]))
+        deltas.append(reader(number, level))
         if factor_logits:
-            factors.append(level.read(factor_logits[number])[..., 0].sigmoid())
+            factors.append(level.read(factor_logits[number]))
     return best_candidates(
         head.test_cfg,
-        torch.cat(boxes, 1),
+        decoder(torch.cat(priors, 1), torch.cat(deltas, 1)),
         torch.cat(scores, 1),
-        torch.cat(factors, 1) if factors else None,
+        torch.cat(factors, 1)[..., 0].sigmoid() if factors else None,
         limit,
         [each.shape[1] for each in scores],
     )
@@ -60,60 +66,73 @@ def detect_densely(
 @register("mmdet.BaseDenseHead", part="head", replaces=PREDICTING)
 def _plain(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
     logits, deltas, *factors = head(features)
-
-    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
-        return decode(head.bbox_coder, priors, level.read(deltas[number]), max_shape=size)
-
-    return detect_densely(head, logits, decoder, limit, *factors)
+    decoder = functools.partial(decode, head.bbox_coder, max_shape=size)
+    return detect_densely(
+        head, logits, lambda n, level: level.read(deltas[n]), decoder, limit, *factors
+    )
 
 
 @register("mmdet.GFLHead", part="head", replaces=PREDICTING)
 def _distributions(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
     logits, distributions = head(features)
 
-    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
-        stride = head.prior_generator.strides[number][0]
+    def reader(number: int, level: Level) -> Tensor:
         # `Integral` would take a matrix product, which a 16-bit export rounds.
         bins = level.read(distributions[number]).unflatten(2, (4, -1)).softmax(3)
-        distances = (bins * head.integral.project).sum(3) * stride
+        steps: Tensor = head.integral.project * head.prior_generator.strides[number][0]
+        return (bins * steps).sum(3)
+
+    def decoder(priors: Tensor, distances: Tensor) -> Tensor:
         return decode(head.bbox_coder, head.anchor_center(priors), distances, max_shape=size)
 
-    return detect_densely(head, logits, decoder, limit)
+    return detect_densely(head, logits, reader, decoder, limit)
 
 
 @register("mmdet.TOODHead", part="head", replaces=PREDICTING)
 def _task_aligned(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
-    scores, corners = head(features)
-
-    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
-        stride: int = head.prior_generator.strides[number][0]
-        return level.read(corners[number]) * stride
-
-    return detect_densely(head, scores, decoder, limit, activated=True)
-
-
-def _decoded_by_head(
-    head: Any, features: Any, scales: Sequence[float], size: Size, limit: int | None
-) -> Detections:
-    logits, deltas = head(features)
-
-    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
-        rows = level.read(deltas[number])
-        flat = priors.flatten(0, 1), rows.flatten(0, 1)
-        boxes: Tensor = head._bbox_decode(*flat, scales[number], size)
-        return boxes.reshape(rows.shape)
-
-    return detect_densely(head, logits, decoder, limit)
+    (scores, corners), strides = head(features), head.prior_generator.strides
+    return detect_densely(
+        head,
+        scores,
+        lambda n, level: level.read(corners[n]) * strides[n][0],
+        lambda priors, boxes: boxes,
+        limit,
+        activated=True,
+    )
 
 
-@register("mmdet.FoveaHead", part="head", replaces=PREDICTING)
+def _own_decoder(head: Any, size: Size) -> Decoder:
+    """For deltas that hold their level's scale already."""
+
+    def decoder(priors: Tensor, deltas: Tensor) -> Tensor:
+        boxes: Tensor = head._bbox_decode(priors.flatten(0, 1), deltas.flatten(0, 1), 1, size)
+        return boxes.reshape(deltas.shape)
+
+    return decoder
+
+
+@register("mmdet.FoveaHead", part="head", replaces=(*PREDICTING, "_bbox_decode"))
 def _fovea(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
-    return _decoded_by_head(head, features, head.base_edge_list, size, limit)
+    (logits, logarithms), edges = head(features), head.base_edge_list
+    return detect_densely(
+        head,
+        logits,
+        lambda n, level: level.read(logarithms[n]) + math.log(edges[n]),
+        _own_decoder(head, size),
+        limit,
+    )
 
 
-@register("mmdet.RepPointsHead", part="head", replaces=PREDICTING)
+@register("mmdet.RepPointsHead", part="head", replaces=(*PREDICTING, "_bbox_decode"))
 def _points(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
-    return _decoded_by_head(head, features, head.point_strides, size, limit)
+    (logits, offsets), strides = head(features), head.point_strides
+    return detect_densely(
+        head,
+        logits,
+        lambda n, level: level.read(offsets[n]) * strides[n],
+        _own_decoder(head, size),
+        limit,
+    )
 
 
 def _voted(found: Detections, boxes: Tensor, scores: Tensor, least_score: float) -> Tensor:
@@ -132,7 +151,7 @@ def _voting(head: Any, features: Any, size: Size, limit: int | None) -> Detectio
     parts = []
     for number, priors in enumerate(priors_of(head.prior_generator, logits)):
         best = logits[number].unflatten(1, (-1, head.cls_out_channels)).amax(2)
-        level = Level.of_best(best.sigmoid() * factors[number].sigmoid(), config.get("nms_pre"))
+        level = Level.best(best.sigmoid() * factors[number].sigmoid(), config.get("nms_pre"))
         products = level.read(logits[number]).sigmoid() * level.read(factors[number]).sigmoid()
         rows = level.select(priors, best.shape[0]), level.read(deltas[number])
         parts.append((decode(head.bbox_coder, *rows, max_shape=size), products.sqrt()))

@@ -48,7 +48,7 @@ def _levels(
     logits, deltas, shapes, masks = _forward(head, features)
     for number, squares in enumerate(priors_of(head.square_anchor_generator, logits)):
         scores = rate(logits[number]).where(masks[number][:, None], -1.0)
-        level = Level.of_best(scores.amax(1, keepdim=True), head.test_cfg.get("nms_pre"))
+        level = Level.best(scores.amax(1, keepdim=True), head.test_cfg.get("nms_pre"))
         growth = torch.nn.functional.pad(level.read(shapes[number]), (2, 0))
         anchors = decode(
             head.anchor_coder,
@@ -80,4 +80,4 @@ def _proposals(head: Any, features: Any, size: Size, limit: int | None) -> Detec
     boxes, scores = zip(
         *_levels(head, features, size, functools.partial(objectness, head)), strict=True
     )
-    return best_proposals(config, list(boxes), [each[..., 0] for each in scores], limit)
+    return best_proposals(config, torch.cat(boxes, 1), [each[..., 0] for each in scores], limit)

@@ -16,15 +16,16 @@ from .common import PREDICTING, Size, decode, large_enough, priors_of, slots_for
 
 def best_proposals(
     config: Any,
-    boxes: list[Tensor],
+    table: Tensor,
     scores: list[Tensor],
     limit: int | None,
     outline: Callable[[Tensor], Tensor] = lambda boxes: boxes,
 ) -> Detections:
-    """From each level's rows. A negative score marks a row that is none. `outline` gives the boxes
-    that NMS compares. To the node, each level is a class.
+    """From all the boxes, and each level's scores. A negative score marks a row that is none.
+
+    `outline` gives the boxes that NMS compares. To the node, each level is a class.
     """
-    table, least = torch.cat(boxes, 1), config.get("nms_pre", -1)
+    top_k = config.get("nms_pre", -1)
     columns = [
         torch.nn.functional.pad(each[..., None], (level, len(scores) - 1 - level), value=-1.0)
         for level, each in enumerate(scores)
@@ -36,7 +37,7 @@ def best_proposals(
         config.nms.iou_threshold,
         slots_for(config.get("max_per_img"), limit),
         score_threshold=-0.5,
-        top_k=least if least > 0 else None,
+        top_k=top_k if top_k > 0 else None,
         top_k_per_class=True,
         score_factors=None if large is None else torch.where(large, 1.0, math.nan),
         class_agnostic=config.nms.get("class_agnostic", False),
@@ -58,16 +59,17 @@ def objectness(head: Any, logits: Tensor) -> Tensor:
 
 def decode_levels(
     head: Any, features: Any, decoder: Callable[[Tensor, Tensor], Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> tuple[Tensor, list[Tensor]]:
     """The boxes and scores of each level's best rows. `decoder` takes priors and deltas."""
     logits, deltas = head(features)
-    boxes, scores = [], []
-    for number, priors in enumerate(priors_of(head.prior_generator, logits)):
+    priors, moves, scores = [], [], []
+    for number, table in enumerate(priors_of(head.prior_generator, logits)):
         rated = objectness(head, logits[number])
         level = Level(rated, head.test_cfg.get("nms_pre"))
-        boxes.append(decoder(level.select(priors, rated.shape[0]), level.read(deltas[number])))
+        priors.append(level.select(table, rated.shape[0]))
+        moves.append(level.read(deltas[number]))
         scores.append(level.read(rated)[..., 0])
-    return boxes, scores
+    return decoder(torch.cat(priors, 1), torch.cat(moves, 1)), scores
 
 
 @register("mmdet.RPNHead", part="head", replaces=PREDICTING)

@@ -26,13 +26,15 @@ register("mmrotate.RotatedSingleRoIExtractor", part="extractor", replaces=EXTRAC
 def _with_angles(head: Any, features: Any, size: Size, limit: int | None) -> Detections:
     logits, distances, angles, *factors = head(features)
 
-    def decoder(number: int, level: Level, priors: Tensor) -> Tensor:
-        coded = level.read(angles[number])
-        turns = head.angle_coder.decode(coded.flatten(0, 1), keepdim=True)
-        rows = torch.cat([level.read(distances[number]), turns.unflatten(0, coded.shape[:2])], 2)
+    def reader(number: int, level: Level) -> Tensor:
+        return torch.cat([level.read(distances[number]), level.read(angles[number])], 2)
+
+    def decoder(priors: Tensor, rows: Tensor) -> Tensor:
+        turns = head.angle_coder.decode(rows[..., 4:].flatten(0, 1), keepdim=True)
+        rows = torch.cat([rows[..., :4], turns.unflatten(0, rows.shape[:2])], 2)
         return decode(head.bbox_coder, priors, rows, max_shape=size)
 
-    return detect_densely(head, logits, decoder, limit, *factors)
+    return detect_densely(head, logits, reader, decoder, limit, *factors)
 
 
 def _from_midpoints(coder: Any, priors: Tensor, deltas: Tensor) -> Tensor:
