@@ -86,17 +86,18 @@ def _loss(config: Any, size: tuple[int, int]) -> Tensor:
 @torch.no_grad()
 def _enliven(model: Any, images: Tensor) -> None:
     """Draws new weights, and scales each layer's to outputs of about 1, so that much is detected."""
-    hooks = {}
+    hooks, gains = {}, {}
 
     def rescale(layer: Any, inputs: Any, output: Tensor) -> Tensor:
         hooks.pop(layer).remove()
-        spread = output.std().clamp(min=1e-3)
+        spread = output.square().mean().sqrt().clamp(min=1e-3) / gains[layer]
         for parameter in layer.parameters(recurse=False):
             parameter /= spread
         return output / spread
 
-    for module in model.modules():
+    for name, module in model.named_modules():
         if isinstance(module, _LAYERS):
+            gains[module] = 2 if name.endswith("fc_cls") else 1  # for a softmax over many classes
             torch.nn.init.kaiming_normal_(module.weight)
             if module.bias is not None:
                 module.bias.normal_(0, 0.1)
@@ -124,6 +125,7 @@ def subject(file: Path) -> Subject:
 
     def wrap() -> torch.nn.Module:
         model = MODELS.build(copy.deepcopy(config.model))
+        model.init_weights()
         model.eval()
         _enliven(model, images)
         return opgraft.deployable(model)

@@ -5,10 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-# These folders hold trackers, a re-identifier and wrappers, and no detector's own config.
+# These folders hold trackers, a re-identifier, wrappers, and detectors that also take text.
 _NOT_DETECTORS = {
     *("bytetrack", "deepsort", "mask2former_vis", "masktrack_rcnn", "ocsort", "qdtrack", "sort"),
     *("strongsort", "reid", "misc", "_base_", "common"),
+    *("glip", "grounding_dino", "mm_grounding_dino"),
 }
 # Parts of names, where the shortest name is too heavy or is not what the family is about. Each
 # further one gets a row of its own.
@@ -28,6 +29,7 @@ _CHOSEN = {
     "mmdet/nas_fpn": ["nasfpn"],
     "mmdet/regnet": ["400MF"],
     "mmdet/reppoints": ["moment_r50_fpn-gn_head-gn_1x"],
+    "mmdet/res2net": ["faster-rcnn"],
     "mmdet/rtmdet": ["rtmdet_tiny"],
     "mmdet/ssd": ["ssdlite"],
     "mmdet/wider_face": ["retinanet"],

@@ -202,8 +202,8 @@ def _hybrid_cascade(
     if not head.with_mask:
         return found
     rois = as_rois(found["boxes"])
-    results = view._mask_forward(-1, features, rois, semantic, training=False)
-    return _with_masks(found, head.mask_head, results["mask_preds"])
+    logits = view._mask_forward(-1, features, rois, semantic, training=False)["mask_preds"]
+    return _with_masks(found, head.mask_head[-len(logits) :], logits)  # 3.3 gives only the last
 
 
 def require_known_parts(head: Any) -> None:
