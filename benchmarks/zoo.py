@@ -155,7 +155,7 @@ def rt_detr(small: bool) -> Entry:
     for layer in model.modules():  # the config's own scale fades to nothing, and all queries tie
         if isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight, a=1)
-    # Its forward calls len() on a tensor, which fixes the batch size in any export.
+    # Its forward calls len() on a tensor, which fixes the batch size in torch's own export.
     return Entry(_Detector(_deformable(model)), _images(1, small, (480, 640)), "random", False)
 
 

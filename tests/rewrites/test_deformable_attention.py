@@ -327,8 +327,7 @@ def rt_detr_v2(transformers, sizes):
 @pytest.mark.parametrize(
     ("build", "node"), [(d_fine, "OpgraftMSDeformAttnRagged"), (rt_detr_v2, "OpgraftMSDeformAttn")]
 )
-def test_a_whole_detector(build, node, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")  # torch.onnx cannot convert it
+def test_a_whole_detector(build, node, tmp_path):
     sizes = dict.fromkeys(
         ["d_model", "encoder_hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 32
     )

@@ -113,6 +113,11 @@ def detections(n, h, w, scale):
     return [scale * boxes, scale * torch.randn(len(boxes))]
 
 
+def resized_table(m, x):
+    table = F.interpolate(m.conv.weight, (2, 2), mode="bicubic", antialias=True)
+    return x.mean((2, 3), keepdim=True) * table[0]
+
+
 PATTERNS = {
     "batch norm": Pattern("norm", lambda m, x: m.norm(m.transposed(x)), images(4), [IMAGE]),
     "spelled norm": Pattern("norm", lambda m, x: spelled_norm(m, m.conv(x)), images(4), [IMAGE]),
@@ -141,6 +146,7 @@ PATTERNS = {
     "interlace of our shifts": interlace(ops.tin_shift),
     "attention": attention(0),
     "stacked attention": attention(15),
+    "resized table": Pattern("constant resize", resized_table, images(4), [IMAGE]),
     "deformable convolution": Pattern(
         "torchvision", lambda m, *x: m.deform(*x), images(4, 18, 9), [IMAGE] * 3
     ),

@@ -1,8 +1,7 @@
 """Captures a model's graph without changing the model."""
 
-import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from .._errors import InputError
 from .._torch.exporting import quiet_torch, recurrent_layers_as_loops, sizes_of_one_stay_dynamic
 from ._branches import Branch, branches_in
 from ._diagnosis import refuse_capture
-from ._lengths import lengths_stay_dynamic
+from ._kept_dynamic import sizes_kept_dynamic
 from ._library_model import LibraryModel
 from ._named_sizes import tied_by_name
 from ._patches import other_libraries_patched
@@ -133,14 +132,16 @@ def capture(
     example = args, kwargs
     if isinstance(model, LibraryModel) and _has_dynamic_batch(dims):
         example = pytree.tree_map_only(torch.Tensor, _several, example)
-    export = in_onnx_export(
-        functools.partial(torch.export.export, model, *example, dynamic_shapes=dims)
-    )
+
+    @in_onnx_export
+    def export(strict: bool = False) -> ExportedProgram:
+        with sizes_kept_dynamic(model) if dims and not strict else nullcontext():
+            return torch.export.export(model, *example, dynamic_shapes=dims, strict=strict)
+
     with (
         torch.no_grad(),
         sizes_of_one_stay_dynamic(),
         other_libraries_patched(),
-        lengths_stay_dynamic(model),
         tied_by_name(model, dynamic_shapes),
         quiet_torch(),
         recurrent_layers_as_loops(bool(dynamic_shapes)),

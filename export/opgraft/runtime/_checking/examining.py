@@ -17,6 +17,7 @@ from .following import Guide, Recorded
 from .guessing import Guessed
 from .judging import Verdict, judge
 from .locating import Search
+from .probabilities import probabilities_in
 from .rounding import first_overflow, narrowest, rounded, widened
 from .sessions import Arrays, Executable, Witness, as_deployed, as_written, run_as
 from .skeleton import Skeleton, Tensor
@@ -121,7 +122,7 @@ def _judged(
         if reference is None:
             yield Guessed(decisions_in(subject.skeleton), case.want, tolerance)
         else:
-            yield Recorded(reference.choices(case.feeds), tolerance)
+            yield Recorded(reference.choices(case.feeds), tolerance, probabilities_in(subject.skeleton))
 
     verdict = judge(got, case.want, case.feeds, tolerance, subject, guides())
     skeleton, overflow = file.skeleton, first_overflow(file.skeleton, got)
@@ -192,7 +193,7 @@ def examine_engine(
 
     def guides() -> Iterator[Guide]:
         yield Guessed(decisions_in(reference.skeleton), {n: got[n] for n in case.want}, tolerance)
-        yield Recorded(rebuilt.choices(case.feeds), tolerance)
+        yield Recorded(rebuilt.choices(case.feeds), tolerance, probabilities_in(reference.skeleton))
 
     verdict = judge(
         got, case.want, case.feeds, tolerance, reference, guides(), reference_follows=True

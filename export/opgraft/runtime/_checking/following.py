@@ -5,7 +5,7 @@ explains the whole difference, however the other side's values were found or pai
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..._onnx.compare import difference
 from .decisions import Decision, decisions_in, steerable
 from .margins import toward
+from .probabilities import as_compared
 from .sessions import Arrays, Choice, Executable, run_as
 
 # Given a decision and the steerable copy's results, the values to feed it, by input position.
@@ -55,29 +56,36 @@ def ranks(decision: Decision, values: NDArray[Any], picks: NDArray[Any]) -> NDAr
 class Recorded:
     """A guide made of what went into the other side's decisions. Tensors pair by their values."""
 
-    def __init__(self, choices: Sequence[Choice], tolerance: float) -> None:
-        self._tolerance = tolerance
+    def __init__(
+        self, choices: Sequence[Choice], tolerance: float, probabilities: Collection[str] = ()
+    ) -> None:
+        self._tolerance, self._probabilities = tolerance, probabilities
         self._by_size: dict[int, list[tuple[NDArray[Any], Choice]]] = defaultdict(list)
         for choice in choices:
             for array in choice.inputs:
                 self._by_size[array.size].append((array.ravel().astype(np.float64), choice))
 
-    def _nearest(self, own: NDArray[Any], picked: int) -> tuple[NDArray[Any], Choice] | None:
+    def _nearest(self, name: str, own: NDArray[Any], picked: int) -> tuple[NDArray[Any], Choice] | None:
         flat, step = own.ravel(), own.size // _SAMPLED + 1
 
         def distance(pair: tuple[NDArray[Any], Choice]) -> tuple[float, bool]:
             return difference(flat[::step], pair[0][::step])[0], pair[1].result.size != picked
 
         best = min(self._by_size[own.size], key=distance, default=None)
-        if best is None or difference(flat, best[0])[0] > self._tolerance:
+        if best is None:
+            return None
+        compared = flat, best[0]
+        if name in self._probabilities:
+            compared = as_compared(*compared, self._tolerance)
+        if difference(*compared)[0] > self._tolerance:
             return None
         return best[0].reshape(own.shape), best[1]
 
     def __call__(self, decision: Decision, results: Arrays) -> dict[int, NDArray[Any]]:
         fed = {}
-        for position in decision.inputs:
+        for position, name in decision.inputs.items():
             own = results[decision.own(position)]
-            if not (pair := self._nearest(own, results[decision.unsteered].size)):
+            if not (pair := self._nearest(name, own, results[decision.unsteered].size)):
                 continue
             other, choice = pair
             fed[position] = toward(own, other, self._tolerance) if choice.rounds else own

@@ -11,6 +11,7 @@ from ..._onnx.compare import first_difference
 from .decisions import decisions_in
 from .following import Guide, follow
 from .margins import count_outliers
+from .probabilities import as_compared, probabilities_in
 from .sessions import Arrays, Executable
 
 _log = logging.getLogger("opgraft")
@@ -28,10 +29,18 @@ class Verdict:
 
 
 def compare(
-    got: Arrays, want: Arrays, tolerance: float, decided: Collection[str]
+    got: Arrays,
+    want: Arrays,
+    tolerance: float,
+    decided: Collection[str],
+    probabilities: Collection[str] = (),
 ) -> tuple[str, str, float]:
     """As `first_difference`. An output that follows a decision must hold in every element."""
-    name, reason, error = first_difference(got, want, tolerance)
+    ours, theirs = dict(got), dict(want)
+    for each in want.keys() & probabilities:
+        pair = np.asarray(got[each]), np.asarray(want[each])
+        ours[each], theirs[each] = as_compared(*pair, tolerance)
+    name, reason, error = first_difference(ours, theirs, tolerance)
     for each in () if name else (each for each in want if each in decided):
         if count := count_outliers(np.asarray(got[each]), np.asarray(want[each]), tolerance):
             return each, f"is far off in {count} of {np.size(want[each])} elements", error
@@ -54,7 +63,8 @@ def judge(
     decided = skeleton.downstream(
         name for each in decisions if each.result in live for name in each.node.output
     )
-    name, reason, error = compare(got, want, tolerance, decided)
+    probabilities = probabilities_in(skeleton)
+    name, reason, error = compare(got, want, tolerance, decided, probabilities)
     verdict = Verdict(error, 0, name, reason, follower)
     if not name or name not in decided:
         return verdict
@@ -63,7 +73,7 @@ def judge(
         for followed in filter(None, (follow(follower, feeds, guide) for guide in guides)):
             results = {output: followed.results[output] for output in want}
             subject, reference = (got, results) if reference_follows else (results, want)
-            name, reason, error = compare(subject, reference, tolerance, decided)
+            name, reason, error = compare(subject, reference, tolerance, decided, probabilities)
             verdict = Verdict(error, followed.flipped, name, reason, followed.executable)
             if not name:
                 break
