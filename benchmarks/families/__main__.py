@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -18,8 +19,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from urllib.parse import quote
 
-import torch._dynamo  # noqa: F401  (once, and not in each child)
+import torch
 
+import opgraft
 from opgraft._errors import debugging
 
 from . import table
@@ -44,6 +46,12 @@ def _families(patterns: list[str]) -> dict[str, Callable[[], Subject]]:
     return {name: found[name] for pattern in patterns for name in fnmatch.filter(found, pattern)}
 
 
+def _warm_up() -> None:
+    """So that the children do not each import the exporter."""
+    with tempfile.TemporaryDirectory() as folder:
+        opgraft.to_onnx(torch.nn.ReLU(), torch.ones(2), Path(folder, "m.onnx"), verify=False)
+
+
 def _try(name: str, make: Callable[[], Subject], record: Path, steps: list[str]) -> None:
     """In a process of its own, so that a crash ends only this family."""
     signal.alarm(_MOST_SECONDS)
@@ -66,6 +74,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     if not (families := _families(options.patterns)):
         parser.error("no family has such a name")
+    _warm_up()
     gc.freeze()  # tracing makes many objects, and each full collection would walk all of torch
     gc.set_threshold(50_000)
     options.records.mkdir(parents=True, exist_ok=True)

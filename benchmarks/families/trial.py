@@ -59,8 +59,9 @@ class Trial:
             self._attempt("trains", lambda: _train(subject.loss))
 
     def _deploy(self, subject: Subject, model: torch.nn.Module, path: Path) -> None:
-        def export(path: Path = path, **options: object) -> None:
-            shapes = subject.dynamic_shapes
+        def export(
+            path: Path = path, shapes: object = subject.dynamic_shapes, **options: object
+        ) -> None:
             report = opgraft.to_onnx(model, subject.args, path, dynamic_shapes=shapes, **options)
             if debugging():
                 print(report)
@@ -73,7 +74,7 @@ class Trial:
             self.outcomes.pop("fp32", None)
             self._note("exports", self.outcomes["exports"])
             return
-        self._attempt("fp16", lambda: export(path.with_stem("half"), precision="fp16"))
+        self._attempt("fp16", lambda: export(path.with_stem("half"), None, precision="fp16"))
         engine, shapes = path.with_suffix(".engine"), subject.profile or None
         self._attempt(
             "builds",
