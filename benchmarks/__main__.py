@@ -17,11 +17,12 @@ import torch
 from opgraft._files import write_atomically
 from opgraft._native import library
 
-from . import cpu, gpu, models, report, scaling
+from . import cpu, detectors, gpu, models, report, scaling
 
 GROUPS = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
 GROUPS |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
 GROUPS |= scaling.GROUPS | {f"models/{name}": group for name, group in models.GROUPS.items()}
+GROUPS |= {f"detectors/{name}": group for name, group in detectors.GROUPS.items()}
 
 
 def _with_avx2(chosen: list[str]) -> list[dict[str, Any]]:

@@ -32,6 +32,7 @@ SIZE = 75, 110  # which the models enlarge, and then pad
 LIMIT = 20  # detections
 _RESIZING = {"min_size": 100, "max_size": 160}
 _RATIOS = 0.5, 1.0, 2.0
+_FEWEST_FOR_A_MEAN = 8
 
 
 def _stages(count: int, width: int) -> nn.Sequential:
@@ -164,8 +165,9 @@ def randomise(model: nn.Module, images: Tensor) -> nn.Module:
         if layer in done:
             return None
         done.add(layer)
-        if layer.bias is not None:
-            layer.bias -= output.transpose(0, 1).flatten(1).mean(1)
+        by_channel = output.transpose(0, 1).flatten(1)
+        if layer.bias is not None and by_channel.shape[1] >= _FEWEST_FOR_A_MEAN:
+            layer.bias -= by_channel.mean(1)
         gain = spread / layer.forward(*inputs).std()
         for parameter in layer.parameters():
             parameter *= gain

@@ -24,7 +24,7 @@ class Pooler(torch.nn.Module):
         self.moves, self.pool = torch.nn.Linear(8, 4), pool
 
     def forward(self, x, codes):
-        boxes = self.moves(codes) * 0.2 + torch.tensor([3.0, 3.0, 31.0, 31.0])
+        boxes = self.moves(codes) * 0.2 + torch.tensor([4.0, 4.0, 32.0, 32.0])
         return self.pool(x, torch.nn.functional.pad(boxes, (1, 0)))
 
 

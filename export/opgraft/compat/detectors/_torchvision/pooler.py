@@ -3,6 +3,7 @@
 import math
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 from torchvision.ops import MultiScaleRoIAlign
 
 from .... import ops
@@ -12,11 +13,24 @@ from .._tails import as_rois
 from .transform import Batch
 
 POOLER = "torchvision pooler"
+_MOST_HALVINGS = 10
+
+
+def _scale(level: Tensor, batch: Batch) -> float:
+    if has_static_value(batch.size[0]):
+        return level.shape[2] / batch.size[0]
+    for stride in (2**each for each in range(_MOST_HALVINGS + 1)):
+        if statically_known_true(level.shape[2] * stride == batch.tensor.shape[2]):
+            return 1 / stride
+    raise InputError(
+        "the stride of a level that is pooled depends on the picture's size; export the detector "
+        "with a fixed height and width"
+    )
 
 
 def _halvings(pooler: MultiScaleRoIAlign, levels: list[Tensor], batch: Batch) -> list[int]:
     """How often each level's size was halved. A pooler that has run keeps its first answer."""
-    scales = pooler.scales or [level.shape[2] / batch.size[0] for level in levels]
+    scales = pooler.scales or [_scale(level, batch) for level in levels]
     return [round(-math.log2(scale)) for scale in scales]
 
 
