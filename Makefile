@@ -58,7 +58,7 @@ setup: .venv/built
 	$(INSTALL) --no-deps --upgrade --target $@ 'mmcv-lite==2.1.0' 'mmdet==3.3.0' 'mmrotate==1.0.0rc1' \
 		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' 'mmpretrain==1.2.0' e2cnn einops \
 		ftfy prettytable wcwidth \
-		importlib-metadata mat4py model-index ordered-set pycocotools six terminaltables zipp
+		'importlib-metadata<9' mat4py model-index ordered-set pycocotools six terminaltables zipp
 	touch $@
 
 # For the simulator: ONNX Runtime's GPU build, which cannot be installed beside its CPU build.

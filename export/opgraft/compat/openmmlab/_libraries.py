@@ -1,7 +1,7 @@
 """Imports an OpenMMLab library, or says what stops it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -13,7 +13,14 @@ from ..mmcv._switch import state
 from ..mmcv._versions import conflicts, package_folder
 
 _DISTRIBUTIONS = {"mmseg": "mmsegmentation", "mmaction": "mmaction2", "mmcv": "mmcv-lite"}
-_DRN = "mmaction.models.localizers.drn.drn"
+# Neither holds a recogniser. mmaction2 1.2.0's wheel lacks the first, and the second does not
+# import beside transformers 5.
+_BROKEN = {
+    "mmaction": {
+        "mmaction.models.localizers.drn.drn": ["DRN"],
+        "mmaction.models.multimodal.vindlu": [],
+    }
+}
 
 
 def require_library(name: str) -> None:
@@ -43,24 +50,23 @@ def import_failure(what: str, error: BaseException) -> UnavailableError:
 
 
 @contextmanager
-def _without_missing_localizer() -> Iterator[None]:
-    """mmaction2 1.2.0's wheel imports a model that it does not hold, and that is no recogniser."""
-    folder = package_folder("mmaction")
-    if folder is None or (folder / "models" / "localizers" / "drn").is_dir():
-        yield
-        return
-    sys.modules[_DRN] = placeholder = ModuleType(_DRN)
-    vars(placeholder)["DRN"] = None
+def _passing_over(modules: Mapping[str, Iterable[str]]) -> Iterator[None]:
+    """Meanwhile, those that are not yet imported are empty but for these names."""
+    absent = modules.keys() - sys.modules.keys()
+    for name in absent:
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(dict.fromkeys(modules[name]))
     try:
         yield
     finally:
-        del sys.modules[_DRN]
+        for name in absent:
+            del sys.modules[name]
 
 
 def import_library(name: str, part: str) -> Any:
     require_library(name)
     try:
-        with _without_missing_localizer():
+        with _passing_over(_BROKEN.get(name, {})):
             return import_module(f"{name}.{part}")
     except Exception as error:  # the library's code may raise anything
         raise import_failure(name, error) from error

@@ -43,6 +43,8 @@ class Recognizer(LibraryModel):
                 f"got {images.dtype} {list(images.shape)}"
             )
         steps, head = self.recognizer.data_preprocessor, self.recognizer.cls_head
+        if images.dim() == 5 and images.shape[1] % (clip := getattr(head, "num_segments", 1)):
+            raise InputError(f"expected a multiple of {clip} frames, got {images.shape[1]}")
         if steps.to_rgb:
             images = images[:, :, [2, 1, 0]]
         if hasattr(steps, "mean"):
