@@ -9,6 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
+from .support.config_commands import openmmlab_environment
 from .support.native import ROOT
 
 
@@ -47,6 +48,18 @@ def test_the_detection_example(tmp_path):
         255,
         255,
     )
+
+
+@pytest.mark.slow
+def test_the_mask_rcnn_example(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "train_mask_rcnn.py", tmp_path]
+    output = subprocess.check_output(command, text=True, env=openmmlab_environment())
+    found = re.findall(r"^(\w+): box mAP ([\d.]+), mask mAP ([\d.]+)", output, re.MULTILINE)
+    scores = {name: (float(box), float(mask)) for name, box, mask in found}
+    assert scores["PyTorch"][0] > 0.5
+    assert scores["fp32"] == pytest.approx(scores["PyTorch"], abs=0.002)
+    assert scores["fp16"] == pytest.approx(scores["PyTorch"], abs=0.01)
+    assert Image.open(tmp_path / "drawn.png").size == (128, 96)
 
 
 @pytest.mark.slow

@@ -34,4 +34,4 @@ def load_config(
     wrapped = openmmlab.exportable(model, config, meta=meta, max_detections=max_detections)
     if checkpoint is None:
         _log.warning("there is no --checkpoint, so the weights are random")
-    return wrapped, wrapped.preparation and usual_size(config)
+    return wrapped, usual_size(config) if wrapped.preparation else None

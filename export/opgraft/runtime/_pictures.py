@@ -26,12 +26,16 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
     return picture.convert("RGB")
 
 
+def as_viewed(picture: Image.Image) -> Image.Image:
+    return _as_rgb(ImageOps.exif_transpose(picture))
+
+
 def read_picture(path: PathLike) -> Image.Image:
     """A JPEG or PNG as a viewer shows it: 8-bit RGB, turned as its EXIF says, and on white."""
     with require_file(path).open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of odd EXIF entries, and of sizes that are allowed
         try:
-            return _as_rgb(ImageOps.exif_transpose(Image.open(file, formats=("JPEG", "PNG"))))
+            return as_viewed(Image.open(file, formats=("JPEG", "PNG")))
         except Image.UnidentifiedImageError as error:
             raise InputError(f"{path} is truncated, or is not a JPEG or PNG picture") from error
         except (Image.DecompressionBombError, MemoryError) as error:

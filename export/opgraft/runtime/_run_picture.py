@@ -12,7 +12,7 @@ from .._onnx.model import EXAMPLE_SHAPES
 from .._onnx.recorded import class_names_in, preparation_in
 from ._engine_runner import EngineRunner
 from ._picture_results import PictureResults, in_picture, require_known_outputs
-from ._pictures import Size, prepare_picture, read_picture
+from ._pictures import Size, as_viewed, prepare_picture, read_picture
 from ._runner import Runner, check_shape
 
 
@@ -71,8 +71,7 @@ def run_picture(
         raise InputError(f"expected a model with one input of shape [B, 3, H, W], got {inputs}")
     require_known_outputs([info.name for info in runner.outputs])
     names, info = class_names_in(runner.metadata) or (), runner.inputs[0]
-    if not isinstance(picture, Image.Image):
-        picture = read_picture(picture)
+    picture = as_viewed(picture) if isinstance(picture, Image.Image) else read_picture(picture)
 
     size = size or _size_for(runner, dims[2:], picture, preparation.fit == "pad")
     least_batch = profile[0][0] if (profile := _profile(runner)) else 1

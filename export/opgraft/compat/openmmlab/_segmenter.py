@@ -27,7 +27,7 @@ _TIED_SHARE = 1e-3  # of the pixels, whose label rounding may decide
 class Segmenter(LibraryModel):
     """Takes BGR `images` [B, 3, H, W] from 0 to 255, and gives an int64 `label_map` [B, H, W]."""
 
-    def __init__(self, segmenter: torch.nn.Module) -> None:
+    def __init__(self, segmenter: Any) -> None:
         super().__init__()
         models = import_library("mmseg", "models")
         self.segmenter: Any = segmenter

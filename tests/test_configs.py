@@ -1,0 +1,267 @@
+"""An OpenMMLab config as the source of `opgraft export`."""
+
+import argparse
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import opgraft
+from opgraft._cli._example_pictures import made_up
+from opgraft.compat.openmmlab import _datasets
+from opgraft.compat.openmmlab._building import _untrained
+from opgraft.runtime import Preparation, class_names_in, preparation_in
+
+from .support.config_commands import ROOT, commands, openmmlab_environment
+
+LAYERS = """
+import torch
+from mmengine.model import BaseModule
+from mmengine.registry import MODELS
+from mmseg.models import EncoderDecoder
+
+@MODELS.register_module()
+class Colors(BaseModule):
+    def forward(self, x):
+        return [x]
+
+@MODELS.register_module()
+class Strided(BaseModule):
+    def __init__(self, init_cfg):
+        super().__init__(init_cfg)
+        self.conv = torch.nn.Conv2d(3, 8, 8, 8)
+
+    def forward(self, x):
+        return [self.conv(x)]
+
+@MODELS.register_module()
+class Shifting(torch.nn.Sequential):
+    def __init__(self):
+        from mmaction.models.backbones.resnet_tsm import TemporalShift
+
+        shifted = TemporalShift(torch.nn.Conv2d(16, 16, 1), num_segments=8)
+        super().__init__(torch.nn.Conv2d(3, 16, 4, 4), shifted)
+
+@MODELS.register_module()
+class Flipping(EncoderDecoder):
+    def inference(self, *args):
+        return super().inference(*args).flip(3)
+
+@MODELS.register_module()
+class Brightening(EncoderDecoder):
+    def __call__(self, inputs, **options):
+        return super().__call__(inputs + 1, **options)
+"""
+SEGMENTER = """
+custom_imports = dict(imports=["own_layers"])
+model = dict(
+    type="EncoderDecoder",
+    data_preprocessor=dict(
+        type="SegDataPreProcessor", mean=[10, 20, 30], std=[50, 50, 50], bgr_to_rgb=True,
+        test_cfg=dict(size_divisor=16),
+    ),
+    backbone=dict(type="Colors"),
+    decode_head=dict(
+        type="FCNHead", in_channels=3, channels=3, num_convs=0, concat_input=False, num_classes=3
+    ),
+    test_cfg=dict(mode="whole"),
+)
+test_dataloader = dict(dataset=dict(metainfo=dict(classes=["a", "b", "c"])))
+"""
+DETECTOR = """
+default_scope, custom_imports = "mmdet", dict(imports=["own_layers"])
+model = dict(
+    type="SingleStageDetector",
+    data_preprocessor=dict(type="DetDataPreprocessor", mean=[10, 20, 30], std=[50, 50, 50]),
+    backbone=dict(type="Strided", init_cfg=dict(type="Pretrained", checkpoint="absent.pth")),
+    bbox_head=dict(
+        type="AnchorHead", num_classes=20, in_channels=8,
+        anchor_generator=dict(type="AnchorGenerator", scales=[2], ratios=[1], strides=[8]),
+    ),
+    test_cfg=dict(
+        nms_pre=50, score_thr=0.05, min_bbox_size=0, max_per_img=30,
+        nms=dict(type="nms", iou_threshold=0.5),
+    ),
+)
+test_dataloader = dict(dataset=dict(type="VOCDataset", pipeline=[
+    dict(type="Resize", scale=(60, 30), keep_ratio=True),
+    dict(type="Pad", size_divisor=32, pad_val=dict(img=(114, 114, 114))),
+]))
+"""
+RECOGNIZER = """
+custom_imports = dict(imports=["own_layers"])
+model = dict(
+    type="Recognizer2D",
+    data_preprocessor=dict(
+        type="ActionDataPreprocessor", mean=[10, 20, 30], std=[50, 60, 70], to_rgb=True
+    ),
+    backbone=dict(type="Shifting"),
+    cls_head=dict(
+        type="TSMHead", in_channels=16, num_classes=4, init_std=0.1, average_clips="prob"
+    ),
+)
+"""
+
+
+@pytest.fixture(scope="module")
+def run():
+    with commands() as function:
+        yield function
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my configs")
+    texts = {"own_layers": LAYERS, "seg": SEGMENTER, "det": DETECTOR, "tsm": RECOGNIZER}
+    for name, text in texts.items():
+        (folder / f"{name}.py").write_text(text, newline="\r\n")
+    picture = Image.new("RGB", (80, 40), "red")
+    picture.paste("blue", (60, 0, 80, 40))
+    picture.save(folder / "flag.png")
+    return folder
+
+
+def test_a_segmenter_with_its_checkpoint_and_a_picture(run, folder, tmp_path):
+    weights = {"weight": torch.eye(3)[..., None, None], "bias": torch.zeros(3)}
+    checkpoint = {
+        "state_dict": {f"decode_head.conv_seg.{key}": value for key, value in weights.items()},
+        "meta": {"dataset_meta": {"classes": ("red", "green", "blue")}},
+        "message_hub": argparse.Namespace(),
+    }
+    torch.save(checkpoint, tmp_path / "w.pth")
+    model, picture = tmp_path / "m.onnx", f"images={folder / 'flag.png'}"
+    flags = "--checkpoint", tmp_path / "w.pth", "--input", picture, "--shape", "images:2x3x30x40"
+    out, err = run(
+        "export", folder / "seg.py", *flags, "--dynamic", "images:0,images:3", "-o", model
+    )
+    assert out.count("agree with the library's own prediction") == 2
+    assert "warning" not in err
+    assert preparation_in(opgraft.load(model).metadata) == Preparation("bgr", "pad", (30, 20, 10))
+    out, _ = run("run", model, "--input", picture)
+    assert out.splitlines() == ["red: 2400 pixels (75.0%)", "blue: 800 pixels (25.0%)"]
+
+
+def test_a_detector_at_its_pipelines_size(run, folder, tmp_path):
+    out, err = run("export", folder / "det.py", "--max-detections", 7, "-o", tmp_path / "m.onnx")
+    assert "7 detections agree with the library's own prediction at images [1, 3, 32, 64]" in out
+    assert "warning: there is no --checkpoint, so the weights are random" in err
+    metadata = opgraft.load(tmp_path / "m.onnx").metadata
+    assert class_names_in(metadata)[:2] == ["aeroplane", "bicycle"]
+    assert preparation_in(metadata) == Preparation("bgr", "pad", (114, 114, 114))
+
+
+def test_a_recognizer(run, folder, tmp_path):
+    flags = "--shape", "clips:2x16x3x32x32", "--json"
+    report = json.loads(run("export", folder / "tsm.py", *flags, "-o", tmp_path / "m.onnx")[0])
+    assert (report["inputs"], report["outputs"]) == (["clips"], ["scores"])
+    assert report["nodes"] == {"OpgraftTinShift": 1}
+    assert "agree with the library's own prediction" in report["notes"][0]
+
+
+def test_names_of_another_number_are_left_out(run, folder, tmp_path):
+    config = folder / "two.py"
+    config.write_text("_base_ = 'seg.py'\nmodel = dict(decode_head=dict(num_classes=2))")
+    _, err = run("export", config, "--shape", "images:1x3x16x16", "-o", tmp_path / "m.onnx")
+    assert "names 3 classes and the model has 2" in err
+    assert class_names_in(opgraft.load(tmp_path / "m.onnx").metadata) is None
+
+
+SHAPE = "--shape", "images:1x3x16x16"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("x = 1", SHAPE, "is not a model's config"),
+        ("model = (", SHAPE, "SyntaxError"),
+        ("\ufeff_base_ = 'seg.py'", SHAPE, "byte order mark"),
+        ("_base_ = 'absent.py'", SHAPE, "absent.py"),
+        ("model = dict(type='A')", SHAPE, "add default_scope"),
+        ("model = dict(type='mmabsent.A')", SHAPE, "needs mmabsent, which is not installed"),
+        ("model = dict(type='mmdet.Absent')", SHAPE, "mmdet cannot build"),
+        ("model = dict(type='mmrotate.A')", SHAPE, "will not import with mmdet 3.3.0"),
+        ("_base_ = 'seg.py'\ncustom_imports = dict(imports='absent')", SHAPE, "named 'absent'"),
+        ("_base_ = 'seg.py'\nmodel = dict(test_cfg=dict(mode='slide'))", SHAPE, "sliding windows"),
+        ("_base_ = 'seg.py'\nmodel = dict(type='Flipping')", SHAPE, "has its own inference"),
+        ("_base_ = 'seg.py'\nmodel = dict(type='Brightening')", SHAPE, "differ from the library"),
+        ("_base_ = 'seg.py'", ("--max-detections", 3), "is not a detector"),
+        ("_base_ = 'seg.py'", (), "add --shape"),
+        ("_base_ = 'tsm.py'", SHAPE, "[B, frames, C, H, W]"),
+        ("_base_ = 'tsm.py'", ("--shape", "images:2x4x3x32x32"), "a multiple of 8 frames"),
+    ],
+)
+def test_refusals(run, folder, tmp_path, text, flags, message):
+    (config := folder / f"{tmp_path.name}.py").write_text(text, "utf-8")
+    _, err = run("export", config, *flags, "-o", tmp_path / "m.onnx", code=1)
+    assert message in err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_input_is_overwritten(run, folder, tmp_path):
+    (config := folder / "derived.py").write_text("_base_ = 'seg.py'")
+    (link := tmp_path / "link.onnx").symlink_to(folder / "seg.py")
+    (weights := tmp_path / "w.pth").write_bytes(b"weights")
+    for output in (config, folder / "seg.py", link, weights):
+        before = output.read_bytes()
+        _, err = run("export", config, *SHAPE, "--checkpoint", weights, "-o", output, code=1)
+        assert "overwrite" in err
+        assert output.read_bytes() == before
+
+
+def test_no_pretrained_weights_are_named():
+    fetch, own = {"type": "Pretrained", "checkpoint": "x"}, {"type": "Normal"}
+    parts = [{"pretrained": True, "init_cfg": [fetch]}, {"pretrained": "x", "init_cfg": own}]
+    assert _untrained({"necks": parts})["necks"] == [
+        {"pretrained": False, "init_cfg": None},
+        {"pretrained": None, "init_cfg": own},
+    ]
+    assert parts[0]["pretrained"] is True
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected", "size"),
+    [
+        (
+            [{"type": "Resize", "scale": (1333, 800), "keep_ratio": True}],
+            Preparation(),
+            (800, 1344),
+        ),
+        ([{"type": "Resize", "scale": (300, 500)}], Preparation(fit="stretch"), (500, 300)),
+        (
+            [{"type": "mmdet.Pad", "size": (64, 96), "pad_val": 9}],
+            Preparation(pad_value=(9,) * 3),
+            (96, 64),
+        ),
+        ([{"type": "CenterCrop"}], None, None),
+        ([{"type": "LoadImageFromFile", "color_type": "grayscale"}], None, None),
+    ],
+)
+def test_what_a_pipeline_says(steps, expected, size):
+    config = {"test_dataloader": {"dataset": {"datasets": [{"pipeline": steps}]}}}
+    assert _datasets.adjusted(Preparation(), config) == expected
+    assert _datasets.usual_size(config) == size
+
+
+@pytest.mark.parametrize(("preparation", "top"), [(None, 255), (Preparation(scale=1 / 255), 1)])
+def test_a_made_up_picture_is_in_the_models_range(preparation, top):
+    example = made_up((2, 3, 40, 50), preparation)
+    assert example.dtype == np.float32
+    assert 0 <= example.min() < top / 4 < top * 3 / 4 < example.max() <= top
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["PSPNet", "SegFormer", "TIN", "SlowFast"])
+def test_the_libraries_own_configs(family, tmp_path):
+    script = (
+        "import sys, opgraft; from benchmarks.families.mmseg_and_mmaction import FAMILIES;"
+        "s = FAMILIES[sys.argv[1]]();"
+        "print(opgraft.to_onnx(s.wrap(), s.args, sys.argv[2], dynamic_shapes=s.dynamic_shapes))"
+    )
+    command = [sys.executable, "-c", script, family, tmp_path / "m.onnx"]
+    report = subprocess.check_output(command, text=True, cwd=ROOT, env=openmmlab_environment())
+    assert report.count("agree with the library's own prediction") == 2
+    assert ("OpgraftTemporalInterlace" in report) == (family == "TIN")
