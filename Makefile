@@ -11,7 +11,10 @@ INSTALL := .venv/bin/python -m pip install -q --no-compile
 PYTEST := OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -q -n 2 --dist loadfile
 # The `gpu` suite has processes of its own, as the simulator is loaded before anything else.
 PYTEST_ON_GPU := OMP_NUM_THREADS=1 .venv/bin/python -m tests.on_gpu -q -n 2 --dist worksteal
-# ARGS may choose no test in one of the two suites, for which pytest exits with 5.
+# mmdet refuses the mmcv of the other tests.
+WITH_OPENMMLAB := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/openmmlab .venv/bin/python
+PYTEST_WITH_MMDET := $(WITH_OPENMMLAB) -m pytest -q -n 2 --dist worksteal tests/detectors/test_mmdet.py
+# ARGS may choose no test in one of the suites, for which pytest exits with 5.
 OR_NONE_CHOSEN := $(if $(ARGS),|| test $$? = 5)
 
 # A development build covers an H100 and this machine's GPU, with PTX for the simulator.
@@ -20,7 +23,7 @@ ARCHITECTURES ?= 75-virtual;90$(if $(filter-out 90,$(GPU)),;$(GPU)-real)
 NATIVE := CMakeLists.txt $(shell find cmake kernels onnx_ops plugins -type f -not -name '*.pyc')
 FORMATTED := $(shell find examples export kernels onnx_ops plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-gpu test-all test-versions bench bench-serving lint format docs wheel
+.PHONY: setup demo test test-gpu test-all test-versions bench bench-serving models lint format docs wheel
 
 setup: .venv/built
 
@@ -71,15 +74,17 @@ setup: .venv/built
 demo: setup
 	.venv/bin/python examples/video_demo.py
 
-test: setup .venv/tritonserver .venv/simulator
+test: setup .venv/tritonserver .venv/simulator .venv/openmmlab
 	$(PYTEST) -m 'not gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST_WITH_MMDET) $(ARGS) $(OR_NONE_CHOSEN)
 	$(PYTEST_ON_GPU) -m 'gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
 
 test-gpu: setup .venv/tritonserver .venv/simulator
 	$(PYTEST_ON_GPU) $(ARGS)
 
-test-all: setup .venv/tritonserver .venv/simulator
+test-all: setup .venv/tritonserver .venv/simulator .venv/openmmlab
 	$(PYTEST) -m 'not gpu' $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST_WITH_MMDET) $(ARGS) $(OR_NONE_CHOSEN)
 	$(PYTEST_ON_GPU) $(ARGS) $(OR_NONE_CHOSEN)
 
 test-versions: setup
@@ -90,6 +95,9 @@ bench: setup
 
 bench-serving: setup .venv/tritonserver
 	.venv/bin/python -m benchmarks.serving $(ARGS)
+
+models: setup .venv/openmmlab
+	$(WITH_OPENMMLAB) -m benchmarks.families $(ARGS)
 
 lint: .venv/dependencies
 	.venv/bin/ruff check .
