@@ -37,13 +37,23 @@ def _unchanged(preprocessor: Any, images: Tensor) -> Tensor:
     return images
 
 
+def _padding(preprocessor: Any) -> tuple[float, float, float]:
+    """The colour of the preprocessor's padding, which it adds after it has normalised."""
+    color = torch.full((3,), float(getattr(preprocessor, "pad_value", 0)))
+    if hasattr(preprocessor, "mean"):
+        color = color * preprocessor.std.flatten().cpu() + preprocessor.mean.flatten().cpu()
+    flipped = getattr(preprocessor, "_channel_conversion", False)
+    blue, green, red = (color.flip(0) if flipped else color).tolist()
+    return blue, green, red
+
+
 class _Detector(Detector):
     def __init__(self, detector: Any, max_detections: int | None) -> None:
         super().__init__(detector, max_detections)
         require_greedy_nms(detector.test_cfg)
         self._preprocess = adapter_for(detector.data_preprocessor, "preprocessor")
         self.class_names = (getattr(detector, "dataset_meta", None) or {}).get("classes")
-        self.preparation = Preparation(channels="bgr")
+        self.preparation = Preparation("bgr", pad_value=_padding(detector.data_preprocessor))
 
     def _from_features(self, features: Any, size: Size) -> Detections:
         raise NotImplementedError
