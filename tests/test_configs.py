@@ -12,6 +12,7 @@ from PIL import Image
 
 import opgraft
 from opgraft._cli._example_pictures import made_up
+from opgraft._cli._source import load_source
 from opgraft.compat.openmmlab import _datasets
 from opgraft.compat.openmmlab._building import _untrained
 from opgraft.runtime import Preparation, class_names_in, preparation_in
@@ -251,6 +252,23 @@ def test_a_made_up_picture_is_in_the_models_range(preparation, top):
     example = made_up((2, 3, 40, 50), preparation)
     assert example.dtype == np.float32
     assert 0 <= example.min() < top / 4 < top * 3 / 4 < example.max() <= top
+
+
+def test_the_example_of_a_factorys_detector(folder, tmp_path):
+    (factory := tmp_path / "makes_detector.py").write_text(
+        "import torch\n"
+        "from opgraft.compat.detectors import Detector, Preparation\n"
+        "def make():\n"
+        "    model = Detector(torch.nn.Identity())\n"
+        "    model.preparation = Preparation(scale=1 / 255)\n"
+        "    return model\n"
+    )
+    source, output, shapes = f"{factory}:make", tmp_path / "m.onnx", {"images": (1, 3, 8, 8)}
+    (images,) = load_source(source, None, shapes, {}, output).args
+    assert 0 < images.min() < images.max() <= 1
+    (images,) = load_source(source, None, {}, {}, output, picture=("x", folder / "flag.png")).args
+    assert images.shape == (1, 3, 64, 96)
+    assert images[0, :, 0, 0].tolist() == pytest.approx([1, 0, 0])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import struct
 import subprocess
 import sys
@@ -74,10 +75,11 @@ def picture(tmp_path):
 def test_the_command_prints_and_draws_without_torch(model, picture, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from opgraft._cli import main; main()"
     words = ["run", model, "--input", f"images={picture}", "--draw", tmp_path / "out.png"]
-    printed = subprocess.check_output([sys.executable, "-c", script, *words], text=True)
+    plain = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.check_output([sys.executable, "-c", script, *words], text=True, env=plain)
     assert printed.splitlines() == [
         "007 0.900 at [40.0, 60.0, 120.0, 140.0]",
-        "[red]caf\xe9\\x1b[2J\\n 0.800 at [160.0, 80.0, 300.0, 160.0]",
+        "[red]caf\\xe9\\x1b[2J\\n 0.800 at [160.0, 80.0, 300.0, 160.0]",
     ]
     drawn = Image.open(tmp_path / "out.png")
     assert drawn.size == (320, 160)

@@ -1,5 +1,6 @@
 """The `opgraft` command. Commands import what they need when they run, so that help is quick."""
 
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def _fail(message: str, code: int) -> None:
 def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale lacks
     command = typer.main.get_command(app)
     try:
         code = command.main(sys.argv[1:] or ["--help"], "opgraft", standalone_mode=False)

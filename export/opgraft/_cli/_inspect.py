@@ -20,12 +20,18 @@ def _recorded(metadata: Mapping[str, str]) -> dict[str, Any]:
     return {"class_names": class_names_in(metadata), "preparation": preparation_in(metadata)}
 
 
+def _spelled(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))})"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def _recorded_lines(report: Mapping[str, Any]) -> list[str]:
     from ..runtime._drawing import printable
 
     lines = []
     if preparation := report.get("preparation"):
-        fields = (f"{name} {value}" for name, value in asdict(preparation).items())
+        fields = (f"{name} {_spelled(value)}" for name, value in asdict(preparation).items())
         lines.append(f"Preparation: {', '.join(fields)}")
     if names := report.get("class_names"):
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

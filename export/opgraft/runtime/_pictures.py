@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .._errors import InputError, summary
 from .._files import PathLike, require_file
@@ -36,7 +36,7 @@ def read_picture(path: PathLike) -> Image.Image:
         warnings.simplefilter("ignore")  # of odd EXIF entries, and of sizes that are allowed
         try:
             return as_viewed(Image.open(file, formats=("JPEG", "PNG")))
-        except Image.UnidentifiedImageError as error:
+        except UnidentifiedImageError as error:
             raise InputError(f"{path} is truncated, or is not a JPEG or PNG picture") from error
         except (Image.DecompressionBombError, MemoryError) as error:
             raise InputError(f"{path} is too large to read: {summary(error)}") from error

@@ -89,10 +89,9 @@ def _untrained(value: Any) -> Any:
     copy: Any = type(value)({key: _untrained(item) for key, item in value.items()})
     for key in {"pretrained", "clip_pretrained"} & copy.keys():
         copy[key] = False if isinstance(copy[key], bool) else None
-    steps = copy.get("init_cfg") or []
-    if any(
-        type_name(s).startswith("Pretrained") for s in (steps if type(steps) is list else [steps])
-    ):
+    given = copy.get("init_cfg") or {}
+    steps: Any = [given] if isinstance(given, dict) else given
+    if any(type_name(step).startswith("Pretrained") for step in steps):
         copy["init_cfg"] = None
     return copy
 
