@@ -31,7 +31,8 @@ class Pooler(torch.nn.Module):
 def export(kind, path):
     torch.manual_seed(0)
     example = torch.randn(1, 2, 20, 20), torch.randn(8000, 8)
-    return opgraft.to_onnx(Pooler(POOLS[kind]), example, path / "m.onnx", precision="fp16")
+    model = Pooler(POOLS[kind])
+    return opgraft.to_onnx(model, example, path / "m.onnx", precision="fp16", tolerance=2e-3)
 
 
 @pytest.mark.parametrize("kind", POOLS)

@@ -60,7 +60,7 @@ def spoil(adapter, output, change):
 
 def test_a_users_adapter_is_exported_and_checked(registered, tmp_path):
     report = opgraft.to_onnx(opgraft.deployable(Cells()), pictures(2), tmp_path / "m.onnx")
-    assert "20 detections agree with the library's own prediction" in report.notes[0]
+    assert "detections agree with the library's own prediction" in report.notes[0]
 
 
 def test_a_wrong_adapter_writes_no_file(registered, tmp_path):

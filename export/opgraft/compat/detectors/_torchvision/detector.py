@@ -43,7 +43,9 @@ def anchors_by_level(generator: Any, batch: Batch, maps: Sequence[Tensor]) -> Se
 
 def decode(coder: Any, deltas: Tensor, boxes: Tensor) -> Tensor:
     """[B, N, 4 * C] boxes, from as many deltas and the [B, N, 4] boxes that they move."""
-    decoded: Tensor = coder.decode_single(deltas.flatten(0, 1), boxes.flatten(0, 1))
+    # To flatten shared anchors without a copy, torch would fix a batch of 1.
+    rows = boxes.clone(memory_format=torch.contiguous_format).flatten(0, 1)
+    decoded: Tensor = coder.decode_single(deltas.flatten(0, 1), rows)
     return decoded.reshape(deltas.shape)
 
 

@@ -49,7 +49,7 @@ class _Side:
     def middles(self) -> tuple[Tensor, Tensor]:
         """The weights [N, 1, tiles, cells] at each tile's middle, and whether it is in the box."""
         first = self._count(self.tiles) * self.tile
-        middle = (first + _quotient(self.tile, 2)).minimum(self.pixels - 1)
+        middle = (first + (first + self.tile).minimum(self.pixels) - 1) / 2
         return self._weights(middle, self._count(self.cells + 2 * _BORDER)), first < self.pixels
 
     def within(self, tiles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
