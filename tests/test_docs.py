@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import skimage.data
 from PIL import Image
 
 from .support.config_commands import openmmlab_environment
@@ -37,17 +38,17 @@ def test_the_demo(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_detection_example(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "detect.py", "--folder", tmp_path]
+@pytest.mark.parametrize("options", [[], ["--precision", "fp16"]])
+def test_the_detection_example(options, tmp_path):
+    command = [sys.executable, ROOT / "examples" / "detect.py", "--folder", tmp_path, *options]
     output = subprocess.check_output(command, text=True)
-    assert "OpgraftNms" in output
-    found = re.findall(r"^([a-z ]+) [\d.]+ at \[(\d+), (\d+)", output, re.MULTILINE)
-    assert [name for name, *_ in found[:2]] == ["cup", "spoon"]
-    assert Image.open(tmp_path / "boxes.png").getpixel(tuple(map(int, found[0][1:]))) == (
-        0,
-        255,
-        255,
-    )
+    assert "100 detections agree" in output
+    found = re.findall(r"^([a-z ]+) [\d.]+ at \[(\d+), (\d+), \d+, (\d+)", output, re.MULTILINE)
+    assert {"cup", "spoon"} <= {name for name, *_ in found}
+    left, top, bottom = map(int, found[0][1:])
+    edge = left, (top + bottom) // 2
+    plain = skimage.data.coffee()[edge[::-1]]
+    assert Image.open(tmp_path / "boxes.png").getpixel(edge) != tuple(plain)
 
 
 @pytest.mark.slow

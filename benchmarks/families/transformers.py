@@ -71,6 +71,16 @@ def _on_resnet(name: str, levels: list[int], **settings: Any) -> Subject:
     return _detector(getattr(transformers, f"{name}ForObjectDetection")(config), (96, 128), True)
 
 
+def _detr() -> Subject:
+    """Its queries differ only in where they look, so by chance they would all find one object."""
+    subject = _on_resnet("Detr", [4])
+    model: Any = subject.wrap().detector
+    with torch.no_grad():
+        model.model.query_position_embeddings.weight *= 5
+        model.class_labels_classifier.bias -= model(*subject.args).logits.mean((0, 1))
+    return subject
+
+
 def _real_time(name: str) -> Subject:
     backbone = transformers.RTDetrResNetConfig(out_indices=[2, 3, 4], **_STAGES)
     config = getattr(transformers, f"{name}Config")(backbone_config=backbone, **_REAL_TIME)
@@ -178,7 +188,7 @@ def _grounding_dino() -> Subject:
 
 
 FAMILIES: dict[str, Callable[[], Subject]] = {
-    "DETR": functools.partial(_on_resnet, "Detr", [4]),
+    "DETR": _detr,
     "Conditional DETR": functools.partial(_on_resnet, "ConditionalDetr", [4]),
     "Deformable DETR": functools.partial(_on_resnet, "DeformableDetr", [2, 3, 4]),
     "Two-stage Deformable DETR": functools.partial(

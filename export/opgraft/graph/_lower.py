@@ -153,6 +153,17 @@ def _tidy_nodes(model: ir.Model) -> None:
             uses[name] += 1
 
 
+def _restore_lost_constants(model: ir.Model) -> None:
+    """Where the exporter's optimiser gives two new constants one name, it stores only the last."""
+    graph = model.graph
+    for node in graph.all_nodes():
+        for value in filter(None, node.inputs):
+            if value.const_value is not None and not (value.producer() or value.is_initializer()):
+                while value.name in graph.initializers:
+                    value.name = f"{value.name}_"
+                graph.register_initializer(value)
+
+
 def lower(program: ExportedProgram, options: Options) -> ir.Model:
     """Consumes a program from `functional`."""
     input_names, output_names = options.input_names, options.output_names
@@ -176,6 +187,7 @@ def lower(program: ExportedProgram, options: Options) -> ir.Model:
         refuse_conversion("torch.onnx cannot convert", error)
     assert exported is not None
     model: ir.Model = exported.model
+    _restore_lost_constants(model)
     for kind, names, values in (
         ("input", input_names, model.graph.inputs),
         ("output", output_names, model.graph.outputs),

@@ -122,7 +122,9 @@ def _judged(
         if reference is None:
             yield Guessed(decisions_in(subject.skeleton), case.want, tolerance)
         else:
-            yield Recorded(reference.choices(case.feeds), tolerance, probabilities_in(subject.skeleton))
+            yield Recorded(
+                reference.choices(case.feeds), tolerance, probabilities_in(subject.skeleton)
+            )
 
     verdict = judge(got, case.want, case.feeds, tolerance, subject, guides())
     skeleton, overflow = file.skeleton, first_overflow(file.skeleton, got)

@@ -67,7 +67,9 @@ class Recorded:
             for array in choice.inputs:
                 self._by_size[array.size].append((array.ravel().astype(np.float64), choice))
 
-    def _nearest(self, name: str, own: NDArray[Any], picked: int) -> tuple[NDArray[Any], Choice] | None:
+    def _nearest(
+        self, name: str, own: NDArray[Any], picked: int
+    ) -> tuple[NDArray[Any], Choice] | None:
         flat, step = own.ravel(), own.size // _SAMPLED + 1
 
         def distance(pair: tuple[NDArray[Any], Choice]) -> tuple[float, bool]:

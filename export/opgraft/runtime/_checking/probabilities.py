@@ -1,7 +1,7 @@
 """How probabilities are compared in 16 bits.
 
 A small probability's relative error is its logit's absolute error. Where no probability is large,
-as for a picture with no object in it, that passes the tolerance though the logits are well within
+as for a picture with no object in it, that exceeds the tolerance though the logits are well within
 it. So probabilities may agree by their logarithms instead, if they are themselves not far off.
 """
 
