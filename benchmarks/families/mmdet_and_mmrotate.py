@@ -85,7 +85,7 @@ def _loss(config: Any, size: tuple[int, int]) -> Tensor:
 
 @torch.no_grad()
 def _enliven(model: Any, images: Tensor) -> None:
-    """Draws new weights, and scales each layer's to outputs of about 1, so that much is detected."""
+    """Draws new weights that give each layer outputs of about 1, so that much is detected."""
     hooks, gains = {}, {}
 
     def rescale(layer: Any, inputs: Any, output: Tensor) -> Tensor:

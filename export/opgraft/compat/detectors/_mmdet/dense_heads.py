@@ -78,7 +78,7 @@ def _distributions(head: Any, features: Any, size: Size, limit: int | None) -> D
 
     def reader(number: int, level: Level) -> Tensor:
         # `Integral` would take a matrix product, which a 16-bit export rounds.
-        bins = level.read(distributions[number]).unflatten(2, (4, -1)).softmax(3)
+        bins = torch.unflatten(level.read(distributions[number]), 2, (4, -1)).softmax(3)
         steps: Tensor = head.integral.project * head.prior_generator.strides[number][0]
         return (bins * steps).sum(3)
 

@@ -54,7 +54,7 @@ def objectness(head: Any, logits: Tensor) -> Tensor:
     """[B, A, H, W]."""
     if head.use_sigmoid_cls:
         return logits.sigmoid()
-    return logits.unflatten(1, (-1, 2)).softmax(2)[:, :, 0]
+    return torch.unflatten(logits, 1, (-1, 2)).softmax(2)[:, :, 0]
 
 
 def decode_levels(

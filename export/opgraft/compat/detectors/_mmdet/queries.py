@@ -34,13 +34,7 @@ class _KnownLevels(TorchFunctionMode):
         if func is Tensor.unbind and args[0] is self.tensor:
             return self.sizes
         if func is Tensor.new_tensor and any(args[1] is each for each in self.sizes):
-            return _as_tensor(args[1], args[0]).to(args[0].dtype)
-        if func is torch.linspace and isinstance(args[2], torch.SymInt):
-            start, end, steps = args
-            shares = torch.arange(steps, **kwargs) / _as_tensor([steps - 1], self.tensor).clamp(
-                min=1
-            )  # type: ignore[arg-type]
-            return start + shares * (end - start)
+            return _as_tensor(list(args[1]), args[0]).to(args[0].dtype)
         return func(*args, **kwargs or {})
 
 

@@ -43,10 +43,10 @@ def pool_by_level(
     # A layer of another kind, such as a deformable one, pools every box on every level.
     levels = extractor.map_roi_levels(rois, len(features))[:, None, None, None]
     rois = rois if roi_scale_factor is None else extractor.roi_rescale(rois, roi_scale_factor)
-    pooled = first(features[0], rois)
+    merged: Tensor = first(features[0], rois)
     for number in range(1, len(layers)):
-        pooled = layers[number](features[number], rois).where(levels == number, pooled)
-    return pooled
+        merged = layers[number](features[number], rois).where(levels == number, merged)
+    return merged
 
 
 EXTRACTING = ("forward", "map_roi_levels", "roi_rescale")
@@ -102,7 +102,7 @@ def _own_class(head: Any, logits: Tensor, labels: Tensor) -> Tensor:
         if head.class_agnostic
         else rows_at(logits, labels.clamp(min=0).reshape(-1, 1))
     )
-    return chosen[:, 0].sigmoid().unflatten(0, labels.shape)
+    return chosen.sigmoid().reshape(*labels.shape, *logits.shape[2:])
 
 
 def _detections(

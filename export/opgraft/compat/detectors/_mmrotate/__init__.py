@@ -40,8 +40,8 @@ def _with_angles(head: Any, features: Any, size: Size, limit: int | None) -> Det
 def _from_midpoints(coder: Any, priors: Tensor, deltas: Tensor) -> Tensor:
     """mmrotate finds each rectangle with OpenCV, which a graph cannot call.
 
-    Two deltas slide the midpoints of an upright box's top and right sides. The lines from its centre
-    to those points, once both are as long as the longer, are half the rectangle's diagonals.
+    Two deltas slide the midpoints of an upright box's top and right sides. The lines from its
+    centre to those points, once both are as long as the longer, are half the diagonals.
     """
     upright = decode(DeltaXYWHBBoxCoder(coder.means[:4], coder.stds[:4]), priors, deltas[..., :4])
     centres, (w, h) = (
