@@ -12,8 +12,9 @@ import opgraft
 from benchmarks.families.torchvision import FAMILIES, LIMIT, MODELS, pictures, shrunken
 from opgraft.compat.detectors._torchvision import sizes
 from opgraft.compat.detectors._torchvision.keypoints import keypoints_of
+from opgraft.serve._mixing import why_rows_mix
 
-from ..checking.support import change_weight, edited, verify
+from ..checking.support import change_weight, edited, nodes, verify
 
 ANY_SIZE = {"images": {0: "batch", 2: "height", 3: "width"}}
 # One of each kind of head. Mask R-CNN has the fixture below.
@@ -115,12 +116,17 @@ def test_the_file_batches_in_the_server(masks):
 
     from ..serve.support import Client
 
+    model = onnx.load(masks.path)
+    assert not why_rows_mix(model)
+    for node in nodes(model, "Range"):  # the boxes' images now depend on the data
+        node.input[0] = "images"
+    assert why_rows_mix(model) == "OpgraftPyramidRoiAlign mixes rows"
+
     images = pictures(2).numpy()
     want = opgraft.load(masks.path, device="cpu").run({"images": images})
     with opgraft_serve(masks.path, "--max-batch=4", "--threads=1") as server:
         with Client(server, "http") as client:
             boxes, count = client.infer("m", ("boxes", "count"), images=images)
-        assert "batch" in server.log() and "not batch" not in server.log()
     np.testing.assert_allclose(boxes, want["boxes"], atol=0.1)
     assert count.tolist() == [LIMIT] * 2
 
@@ -131,7 +137,9 @@ def test_rtx_builds_a_model_for_any_size(name, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     path = export(name, tmp_path / "m.onnx", dynamic_shapes=ANY_SIZE, precision="fp16").path
     shapes = {"images": [(1, 3, 50, 60), (1, 3, 75, 110), (2, 3, 200, 200)]}
-    engine = opgraft.build_engine(path, tmp_path / "e.engine", backend="tensorrt_rtx", shapes=shapes)
+    engine = opgraft.build_engine(
+        path, tmp_path / "e.engine", backend="tensorrt_rtx", shapes=shapes
+    )
     assert engine.size > 0 and {node.runs_as for node in engine.nodes} == {"body"}
 
 

@@ -10,6 +10,7 @@ foreign    `CONVERTERS`, for other tools' nodes
 mmcv       `FUNCTIONS`, which stand in for mmcv's compiled ones
 capture    `FORWARDS`, which replace those of other libraries' classes while a model is captured
 jumps      `JUMPS`: by operator, the input at whose small changes a real result can jump
+rows       `NUMBERED`: by operator, the input whose first column says which image each row reads
 
 An extension has `function`, `body` and `example` in the same way, and `reference`, with a plain
 PyTorch function for each operator.

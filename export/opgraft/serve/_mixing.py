@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from .._errors import UnavailableError
-from .._onnx.model import graphs, interface, our_domains
+from .._native import Op
+from .._onnx.model import graphs, interface, our_domains, subgraphs
+from .._registry import built_in_parts
 from ..runtime._placement import descriptor
 
 Dims = Sequence[onnx.TensorShapeProto.Dimension]
@@ -29,6 +31,42 @@ def _why_off_the_first_axis(node: onnx.NodeProto, dims: Mapping[str, Dims], batc
     return ""
 
 
+def _made_of_shapes(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that depend on no input's values."""
+    found = {"", *(each.name for each in graph.initializer)} - {each.name for each in graph.input}
+    for node in graph.node:
+        if node.op_type in ("Shape", "Size") or (
+            found.issuperset(node.input) and not subgraphs(node)
+        ):
+            found.update(node.output)
+    return found
+
+
+def _reads_fixed_images(
+    op: Op, node: onnx.NodeProto, graph: onnx.GraphProto, dims: Mapping[str, Dims]
+) -> bool:
+    """Whether the data have no say in which image each box reads, so that a trial shows it."""
+    numbered = {op: name for part in built_in_parts("rows") for op, name in part.NUMBERED.items()}
+    inputs = (
+        name for i, name in enumerate(node.input) if op.input(i).name == numbered.get(op.name)
+    )
+    makers = {name: each for each in graph.node for name in each.output}
+
+    def width(name: str) -> int:
+        return dims[name][-1].dim_value if dims.get(name) else 0
+
+    maker = makers.get(boxes := next(inputs, ""))
+    while maker and maker.op_type in ("Reshape", "Flatten", "Cast", "Identity"):
+        maker = makers.get(maker.input[0])
+    return bool(
+        boxes
+        and maker
+        and maker.op_type == "Concat"
+        and 0 < width(maker.input[0]) < width(maker.output[0]) == width(boxes)
+        and maker.input[0] in _made_of_shapes(graph)
+    )
+
+
 def why_rows_mix(model: onnx.ModelProto) -> str:
     batch = {str(info.shape[0]) for info in interface(model)[0] if info.shape}
     domains = our_domains(model)
@@ -41,12 +79,13 @@ def why_rows_mix(model: onnx.ModelProto) -> str:
             if node.domain not in domains:
                 continue
             try:
-                rows = descriptor(model, node).rows
+                op = descriptor(model, node)
             except UnavailableError as error:
                 return f"nothing says whether {node.op_type} mixes rows: {error}"
-            if rows == "mixed":
-                return f"{node.op_type} mixes rows"
-            if rows != "separate" and (reason := _why_off_the_first_axis(node, dims, batch)):
+            if op.rows == "mixed":
+                if not _reads_fixed_images(op, node, graph, dims):
+                    return f"{node.op_type} mixes rows"
+            elif op.rows != "separate" and (reason := _why_off_the_first_axis(node, dims, batch)):
                 return reason
     return ""
 

@@ -68,7 +68,7 @@ class Level:
         width = planes.shape[1] // self.anchors
         if self.rows is None:
             return planes.permute(0, 2, 3, 1).reshape(planes.shape[0], -1, width)
-        pixel = torch.div(self.rows, self.anchors, rounding_mode="trunc")
+        pixel = self.rows // self.anchors  # torch.div would be exported as a division of floats
         first = (self.rows - pixel * self.anchors) * (width * self.pixels) + pixel
         places = first[..., None] + torch.arange(width, device=first.device) * self.pixels
         return planes.flatten(1).gather(1, places.flatten(1)).reshape(places.shape)
@@ -94,7 +94,7 @@ def best_queries(boxes: Tensor, scores: Tensor, slots: int, limit: int | None = 
     """With no NMS: the best of the [B, Q, C] scores, `limit` at most, padded to `slots`."""
     classes = scores.shape[2]
     best, places = scores.flatten(1).topk(min(slots, limit or slots, scores.shape[1] * classes))
-    queries = torch.div(places, classes, rounding_mode="trunc")
+    queries = places // classes
     return padded(rows_at(boxes, queries), best, places - queries * classes, slots)
 
 

@@ -10,6 +10,9 @@ _SPREADS = 4
 # Noise is allowed up to this many times its median, which is 20 deviations if it is normal.
 _MEDIANS = 30
 _FEWEST_FOR_A_MEDIAN = 8
+# The same 20 deviations, from the ninth decile. That one counts where errors are of several sizes,
+# as those of large boxes among small ones.
+_DECILES, _FEWEST_FOR_A_DECILE = 12, 50
 # Shares of the tolerance. The first is about one step of the narrowest type.
 _LEAST_NOISE, _UNMEASURED_NOISE = 0.1, 0.2
 _OUTLIER = 10  # times the tolerance; a real network's errors have such tails
@@ -23,6 +26,14 @@ def _scale(values: NDArray[Any], typical: NDArray[Any]) -> NDArray[Any]:
     return scale
 
 
+def _noise(errors: NDArray[Any]) -> float:
+    """The largest error that is taken for rounding, among these."""
+    if errors.size < _FEWEST_FOR_A_MEDIAN:
+        return 0.0
+    median, decile = np.quantile(errors, [0.5, 0.9])
+    return float(max(_MEDIANS * median, _DECILES * decile * (errors.size >= _FEWEST_FOR_A_DECILE)))
+
+
 def toward(own: NDArray[Any], other: NDArray[Any], tolerance: float) -> NDArray[Any]:
     """`own`, with each element moved to `other`'s as far as rounding explains."""
     moved, other = own.copy(), other.astype(own.dtype)
@@ -30,11 +41,10 @@ def toward(own: NDArray[Any], other: NDArray[Any], tolerance: float) -> NDArray[
     start, end = own[differs].astype(np.float64), other[differs]
     if start.size:
         scale = _scale(start, start) + np.finfo(own.dtype).tiny
-        measured = start.size >= _FEWEST_FOR_A_MEDIAN
         # Where most values agree exactly, the median of the rest is not known to be rounding's.
         widespread = start.size >= np.unique(own[~differs]).size
         most = _OUTLIER * tolerance if widespread else tolerance
-        noise = _MEDIANS * np.median(np.abs(end - start) / scale) if measured else 0
+        noise = _noise(np.abs(end - start) / scale)
         margin = scale * np.clip(noise, _LEAST_NOISE * tolerance, most)
         moved[differs] = np.clip(end, start - margin, start + margin)
     return moved

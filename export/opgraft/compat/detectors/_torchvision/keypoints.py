@@ -24,10 +24,6 @@ def _cubic(offsets: Tensor) -> Tensor:
     return inner + _SHARPNESS * (far - 1) * (far - 2) * (far - 2)
 
 
-def _quotient(numerator: Tensor, denominator: Tensor | int) -> Tensor:
-    return torch.div(numerator, denominator, rounding_mode="trunc")
-
-
 class _Side:
     """The height or the width of each box. Tensors have a box on their first axis, of three."""
 
@@ -35,7 +31,7 @@ class _Side:
         self.start, self.length = start[:, None, None], (end - start).clamp(min=1)[:, None, None]
         self.pixels = self.length.ceil().long()
         self.cells, self.tiles = cells, cells * _TILES_FOR_A_CELL
-        self.tile = _quotient(self.pixels + self.tiles - 1, self.tiles)
+        self.tile = (self.pixels + self.tiles - 1) // self.tiles
         self.widest_tile = math.ceil(longest / self.tiles)
 
     def _count(self, end: int) -> Tensor:
@@ -57,7 +53,7 @@ class _Side:
         first = (tiles[..., None] * self.tile).minimum(self.pixels - 1)
         steps = self._count(self.widest_tile).minimum(self.tile - 1)
         pixels = (first + steps).minimum(self.pixels - 1)
-        after = _quotient((2 * first + 1) * self.cells + self.pixels, 2 * self.pixels)
+        after = ((2 * first + 1) * self.cells + self.pixels) // (2 * self.pixels)
         cells = after + (_BORDER - 2) + self._count(_TAPS)
         return pixels, cells, self._weights(pixels, cells[:, :, None])
 
@@ -77,7 +73,7 @@ def keypoints_of(heatmaps: Tensor, boxes: Tensor, longest: int) -> Tensor:
     inside = rows_inside[..., None] & columns_inside[:, :, None]
     searched = min(_SEARCHED, down.tiles * across.tiles)
     tiles = coarse.where(inside, -math.inf).flatten(2).topk(searched)[1].flatten(1)
-    tile_rows = _quotient(tiles, across.tiles)
+    tile_rows = tiles // across.tiles
     ys, rows, by_row = down.within(tile_rows)
     xs, columns, by_column = across.within(tiles - tile_rows * across.tiles)
 
@@ -89,8 +85,8 @@ def keypoints_of(heatmaps: Tensor, boxes: Tensor, longest: int) -> Tensor:
     values = (lines[:, :, :, None] * by_column[:, :, None]).sum(4)
     best = values.reshape(-1, points, searched * ys.shape[2] * xs.shape[2]).argmax(2, keepdim=True)
 
-    line = _quotient(best, xs.shape[2])
-    column = _quotient(line, ys.shape[2]) * xs.shape[2] + best - line * xs.shape[2]
+    line = best // xs.shape[2]
+    column = line // ys.shape[2] * xs.shape[2] + best - line * xs.shape[2]
     y = down.coordinates(ys.reshape(-1, points, searched * ys.shape[2]).gather(2, line))
     x = across.coordinates(xs.reshape(-1, points, searched * xs.shape[2]).gather(2, column))
     return torch.cat([x, y, torch.ones_like(x)], 2)

@@ -14,14 +14,6 @@ def fixed(height: int, width: int, min_size: int, max_size: int) -> tuple[int, i
     return int(height * scale), int(width * scale)
 
 
-def _quotient(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return torch.div(numerator, denominator, rounding_mode="trunc")
-
-
-def _remainder(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return numerator - _quotient(numerator, denominator) * denominator
-
-
 def _power_of_two_within(values: Tensor) -> Tensor:
     """Each value apart, as TensorRT computes sizes with tensors of one axis only."""
     powers = torch.tensor([2**each for each in range(31)])
@@ -34,12 +26,12 @@ def dynamic(sides: Tensor, min_size: int, max_size: int) -> Tensor:
     short, long = sides[:1].minimum(sides[1:]), sides[:1].maximum(sides[1:])
     by_short = long * min_size <= short * max_size
     target, reference = torch.where(by_short, min_size, max_size), short.where(by_short, long)
-    exact = _quotient(sides * target, reference)
+    exact = sides * target // reference
 
     # The scale keeps 53 bits. What it drops is `rest / reference` of its last bit.
-    leading = _power_of_two_within(_quotient(target * 2**16, reference))
-    first_bits = _quotient(target * 2**32, leading)
-    rest = _remainder(_remainder(first_bits, reference) * 2**36, reference)
+    leading = _power_of_two_within(target * 2**16 // reference)
+    first_bits = target * 2**32 // leading
+    rest = first_bits % reference * 2**36 % reference
     # A whole product falls short if the scale was rounded down by more than half its last bit.
     is_whole = exact * reference == sides * target
     is_felt = sides * rest * leading > _power_of_two_within(exact - 1) * reference * 2**15

@@ -51,7 +51,7 @@ def _sizes(transform: GeneralizedRCNNTransform, height: int, width: int) -> tupl
         sides = torch.cat([torch.full((1,), side, dtype=torch.int64) for side in (height, width)])
         resized = sizes.dynamic(sides, *limits)
         height, width = _as_sizes(resized)
-        rows, columns = _as_sizes(torch.div(resized + step - 1, step, rounding_mode="trunc"))
+        rows, columns = _as_sizes((resized + step - 1) // step)
         return (height, width), (rows * step, columns * step)
     return (height, width), (height + -height % step, width + -width % step)
 

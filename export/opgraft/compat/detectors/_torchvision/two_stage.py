@@ -22,7 +22,9 @@ _LEAST_SIDE = 0.01  # of a detection, in resized pixels
 
 
 def _large_enough(boxes: Tensor, side: float) -> Tensor:
-    return (boxes[..., 2:] - boxes[..., :2]).amin(-1) >= side
+    """Corners are compared, as a short side's size says nothing of how far rounding moves it."""
+    wide, high = (boxes[..., 2:] >= boxes[..., :2] + side).unbind(-1)
+    return wide & high
 
 
 @register(
