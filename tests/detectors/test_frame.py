@@ -150,14 +150,15 @@ def test_each_image_is_padded_from_its_own_count(name):
     assert all(not tensor[unused].any() and tensor[~unused].any() for tensor in found.values())
 
 
-def test_the_detector_is_left_as_it_was(tmp_path):
-    model = MODELS["Faster R-CNN v2"]().train()
-    model.backbone.eval()
+def test_the_detector_is_left_as_it_was():
+    model = MODELS["Faster R-CNN, MobileNet layout"]().train()
+    model.rpn.eval()
     weights = copy.deepcopy(model.state_dict())
     attributes = [dict(vars(module)) for module in model.modules()]
     wrapped = opgraft.deployable(model)
     assert "agree" in wrapped.check_against_library(pictures(1))
-    opgraft.to_onnx(wrapped, pictures(1), tmp_path / "m.onnx", verify=False)
+    with torch.no_grad():
+        torch.export.export(wrapped, (pictures(1),))
     assert set(map(id, wrapped.parameters())) == set(map(id, model.parameters()))
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     for module, before in zip(model.modules(), attributes, strict=True):

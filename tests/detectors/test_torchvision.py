@@ -17,8 +17,13 @@ from opgraft.serve._mixing import why_rows_mix
 from ..checking.support import change_weight, edited, nodes, verify
 
 ANY_SIZE = {"images": {0: "batch", 2: "height", 3: "width"}}
-# One of each kind of head. Mask R-CNN has the fixture below.
-QUICK = {("RetinaNet", None), ("FCOS", "fp16"), ("SSDlite", "fp16"), ("Keypoint R-CNN", None)}
+# One of each kind of head, and whether its batch is dynamic. Mask R-CNN has the fixture below.
+QUICK = [
+    ("RetinaNet", None, False),
+    ("FCOS", "fp16", False),
+    ("SSDlite", "fp16", True),
+    ("Keypoint R-CNN", None, False),
+]
 
 
 def export(name, path, **options):
@@ -74,17 +79,20 @@ def test_a_models_own_settings_hold(name, part, settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        pytest.param(name, precision, marks=() if (name, precision) in QUICK else pytest.mark.slow)
+    ("name", "precision", "dynamic"),
+    QUICK
+    + [
+        pytest.param(name, precision, True, marks=pytest.mark.slow)
         for name in MODELS
         for precision in (None, "fp16")
+        if (name, precision, True) not in QUICK
     ],
 )
-def test_a_model_exports(name, precision, tmp_path):
-    report = export(name, tmp_path / "m.onnx", precision=precision)
-    assert {check.shapes["images"][0] for check in report.checks} == {1, 2}
-    assert sum("agree with the library" in note for note in report.notes) == 2
+def test_a_model_exports(name, precision, dynamic, tmp_path):
+    options, batches = ({}, {1, 2}) if dynamic else ({"dynamic_shapes": None}, {1})
+    report = export(name, tmp_path / "m.onnx", precision=precision, **options)
+    assert {check.shapes["images"][0] for check in report.checks} == batches
+    assert sum("agree with the library" in note for note in report.notes) == len(batches)
     types = {node.op_type for node in onnx.load(report.path).graph.node}
     assert "OpgraftMulticlassNms" in types and "NonZero" not in types
 
@@ -127,6 +135,7 @@ def test_the_file_batches_in_the_server(masks):
     with opgraft_serve(masks.path, "--max-batch=4", "--threads=1") as server:
         with Client(server, "http") as client:
             boxes, count = client.infer("m", ("boxes", "count"), images=images)
+        assert "batches of up to 4" in server.log()
     np.testing.assert_allclose(boxes, want["boxes"], atol=0.1)
     assert count.tolist() == [LIMIT] * 2
 

@@ -74,7 +74,8 @@ def judge(
             results = {output: followed.results[output] for output in want}
             subject, reference = (got, results) if reference_follows else (results, want)
             name, reason, error = compare(subject, reference, tolerance, decided, probabilities)
-            error = max(error, followed.moved)
+            # Probabilities may be further apart than the tolerance, if their logarithms are not.
+            error = max(error, min(followed.moved, tolerance))
             verdict = Verdict(error, followed.flipped, name, reason, followed.executable)
             if not name:
                 break
