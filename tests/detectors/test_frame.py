@@ -146,7 +146,8 @@ def test_each_image_is_padded_from_its_own_count(name):
     counts = found.pop("count")
     assert counts.tolist() == (scores > model.roi_heads.score_thresh).sum(1).tolist()
     unused = torch.arange(LIMIT) >= counts[:, None]
-    assert unused.any(1).all() and (found.pop("labels")[unused] == -1).all()
+    assert unused.any(1).all()
+    assert (found.pop("labels")[unused] == -1).all()
     assert all(not tensor[unused].any() and tensor[~unused].any() for tensor in found.values())
 
 

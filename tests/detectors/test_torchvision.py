@@ -94,7 +94,8 @@ def test_a_model_exports(name, precision, dynamic, tmp_path):
     assert {check.shapes["images"][0] for check in report.checks} == batches
     assert sum("agree with the library" in note for note in report.notes) == len(batches)
     types = {node.op_type for node in onnx.load(report.path).graph.node}
-    assert "OpgraftMulticlassNms" in types and "NonZero" not in types
+    assert "OpgraftMulticlassNms" in types
+    assert "NonZero" not in types
 
 
 def test_near_ties_are_followed_through_both_stages(masks):
@@ -149,7 +150,8 @@ def test_rtx_builds_a_model_for_any_size(name, tmp_path):
     engine = opgraft.build_engine(
         path, tmp_path / "e.engine", backend="tensorrt_rtx", shapes=shapes
     )
-    assert engine.size > 0 and {node.runs_as for node in engine.nodes} == {"body"}
+    assert engine.size > 0
+    assert {node.runs_as for node in engine.nodes} == {"body"}
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def anchors_of(generator: Any, batch: Batch, maps: Sequence[Tensor]) -> Tensor:
 def anchors_by_level(generator: Any, batch: Batch, maps: Sequence[Tensor]) -> Sequence[Tensor]:
     counts = zip(generator.num_anchors_per_location(), maps, strict=True)
     sizes = [count * each.shape[2] * each.shape[3] for count, each in counts]
-    return anchors_of(generator, batch, maps).split(sizes)  # type: ignore[no-any-return, no-untyped-call]
+    return anchors_of(generator, batch, maps).split(sizes)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
 
 
 def decode(coder: Any, deltas: Tensor, boxes: Tensor) -> Tensor:

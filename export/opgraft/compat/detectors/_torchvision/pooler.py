@@ -19,7 +19,7 @@ _MOST_HALVINGS = 10
 def _scale(level: Tensor, batch: Batch) -> float:
     if has_static_value(batch.size[0]):
         return level.shape[2] / batch.size[0]
-    for stride in (2**each for each in range(_MOST_HALVINGS + 1)):
+    for stride in (1 << each for each in range(_MOST_HALVINGS + 1)):
         if statically_known_true(level.shape[2] * stride == batch.tensor.shape[2]):
             return 1 / stride
     raise InputError(
