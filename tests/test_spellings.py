@@ -36,8 +36,8 @@ def test_a_running_maximum_of_any_length(tmp_path):
     assert_same_in_a_file(model, torch.randn(2, 3), others, tmp_path / "m.onnx", ANY_SHAPE)
 
 
-def test_sizes_stay_dynamic(tmp_path):
-    def sized(_, x):
+class Sized(torch.nn.Module):
+    def forward(self, x):
         return (
             torch.ones(len(x), len([x, x])),
             torch.linspace(0.5, x.shape[1] - 0.5, x.shape[1]),
@@ -45,8 +45,10 @@ def test_sizes_stay_dynamic(tmp_path):
             torch.as_tensor([x.shape, (3, x.shape[1] // 2)]),
         )
 
+
+def test_sizes_stay_dynamic(tmp_path):
     others = [torch.randn(1, 1), torch.randn(7, 12)]
-    assert_same_in_a_file(Model(sized), torch.randn(3, 4), others, tmp_path / "m.onnx", ANY_SHAPE)
+    assert_same_in_a_file(Sized(), torch.randn(3, 4), others, tmp_path / "m.onnx", ANY_SHAPE[0])
 
 
 def test_two_chains_of_clamps_on_one_tensor(tmp_path):
@@ -84,3 +86,17 @@ def test_only_a_constants_antialiased_resize_is_stored(tmp_path):
     report = opgraft.to_onnx(model, torch.ones(1, 2, 7, 9), path)
     assert [finding.rule for finding in report.rewrites] == ["constant resize"]
     assert [node.op_type for node in onnx.load(path).graph.node].count("Resize") == 1
+
+
+def test_attention_with_a_boolean_mask_builds_in_fp16(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+
+    def attend(m, x, mask):
+        parts = m.project(x).view(1, 7, 3, 2, 16).permute(2, 0, 3, 1, 4)
+        return F.scaled_dot_product_attention(*parts, mask)
+
+    model, path = Model(attend, project=torch.nn.Linear(32, 96)), tmp_path / "m.onnx"
+    example = torch.randn(1, 7, 32), torch.ones(1, 1, 7, 7, dtype=torch.bool).tril()
+    opgraft.to_onnx(model, example, path, precision="fp16")
+    report = opgraft.build_engine(path, tmp_path / "m.engine", backend="tensorrt_rtx")
+    assert report.path.stat().st_size

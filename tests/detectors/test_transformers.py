@@ -139,10 +139,9 @@ def test_a_bare_detector_points_to_deployable(tmp_path):
     assert "export opgraft.deployable(model)" in report.notes[-1]
 
 
-@pytest.mark.slow
 def test_a_size_that_the_model_fixes_is_refused(tmp_path):
     subject, dims = FAMILIES["RT-DETR"](), ({2: "height", 3: "width"},)
-    with pytest.raises(opgraft.OpgraftError, match="dynamic"):
+    with pytest.raises(opgraft.InputError, match="make only the batch dynamic"):
         opgraft.to_onnx(subject.wrap(), subject.args, tmp_path / "m.onnx", dynamic_shapes=dims)
     assert not list(tmp_path.iterdir())
 

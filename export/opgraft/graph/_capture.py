@@ -94,14 +94,17 @@ def _by_dynamo(export: Callable[..., ExportedProgram]) -> ExportedProgram | None
         return None
 
 
-def _has_dynamic_batch(dims: Any) -> bool:
-    """Whether `dims`, for a model with one input, makes that input's first axis dynamic."""
+def _dynamic_axes(dims: Any) -> set[int]:
+    """Those that `dims` gives a model with one input."""
     inputs = list(dims.values()) if isinstance(dims, dict) else dims
     if not isinstance(inputs, list | tuple) or len(inputs) != 1:
-        return False
+        return set()
     axes = dict(enumerate(inputs[0])) if isinstance(inputs[0], list | tuple) else inputs[0]
-    batch = axes.get(0) if isinstance(axes, dict) else None
-    return not isinstance(batch, int | None) and batch != torch.export.Dim.STATIC
+    return {
+        axis
+        for axis, dim in (axes.items() if isinstance(axes, dict) else ())
+        if not isinstance(dim, int | None) and dim != torch.export.Dim.STATIC
+    }
 
 
 def _several(images: torch.Tensor) -> torch.Tensor:
@@ -130,8 +133,13 @@ def capture(
         return Captured(model, model.module(), args, kwargs)
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
     example = args, kwargs
-    if isinstance(model, LibraryModel) and _has_dynamic_batch(dims):
-        example = pytree.tree_map_only(torch.Tensor, _several, example)
+    if isinstance(model, LibraryModel):
+        if not model.any_size and _dynamic_axes(dims) - {0}:
+            raise InputError(
+                "this model's own code fixes the size of its pictures; make only the batch dynamic"
+            )
+        if 0 in _dynamic_axes(dims):
+            example = pytree.tree_map_only(torch.Tensor, _several, example)
 
     @in_onnx_export
     def export(strict: bool = False) -> ExportedProgram:

@@ -14,6 +14,8 @@ class LibraryModel(torch.nn.Module):
 
     class_names: Sequence[str] | None = None
     preparation: Preparation | None = None
+    any_size = True
+    """False where it is known that only the batch can be dynamic."""
 
     def check_against_library(self, images: Tensor) -> str:
         """Raises `VerificationError` unless the library predicts the same. Gives a note."""

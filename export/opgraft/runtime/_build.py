@@ -199,6 +199,7 @@ def build_engine(
     if chosen.name == "tensorrt_rtx":
         _rtx.refuse_what_it_lacks(model)
         _rtx.allow_unfused_attention(model)
+        _rtx.part_softmax_from_its_guard(model)
         targets = _rtx.choose_targets(chosen.trt, compute_capabilities)
         notes.append(targets.note)
         if timing_cache:

@@ -79,6 +79,22 @@ def allow_unfused_attention(model: onnx.ModelProto) -> None:
             node.attribute.append(onnx.helper.make_attribute(_DECOMPOSABLE, 1))
 
 
+def part_softmax_from_its_guard(model: onnx.ModelProto) -> None:
+    """torch zeroes the NaNs of a masked attention with a Where. With a Cast after that, the builder
+    starts to fuse the attention, and fails. A Relu, which changes no probability, keeps it off.
+    """
+    nodes = model.graph.node
+    softmaxes = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    tested = {node.output[0]: node.input[0] for node in nodes if node.op_type == "IsNaN"}
+    cast = {node.input[0] for node in nodes if node.op_type == "Cast"}
+    for index, node in reversed(list(enumerate(nodes))):
+        if node.op_type == "Where" and node.output[0] in cast:
+            condition, _, kept = node.input
+            if kept in softmaxes and tested.get(condition) == kept:
+                node.input[2] = parted = f"{node.output[0]}/probabilities"
+                nodes.insert(index, onnx.helper.make_node("Relu", [kept], [parted], parted))
+
+
 def local_capability() -> str | None:
     """The compute capability of the GPU that a runner would take, such as "8.6"."""
     if _cuda.why_no_gpu():

@@ -86,6 +86,10 @@ class _SigmoidDetector(_QueryDetector):
         return best_queries(boxes, logits.sigmoid(), self.max_detections or limit, limit)
 
 
+class _RealTimeDetector(_SigmoidDetector):
+    any_size = False  # the encoder's table of positions is made from plain integers
+
+
 def _adapt(models: list[str], kind: type[_QueryDetector], **settings: Any) -> None:
     names = [f"transformers.{model}ForObjectDetection" for model in models]
     register(*names)(functools.partial(kind, **settings))
@@ -99,5 +103,5 @@ _adapt(
     processor="DeformableDetrImageProcessor",
     limit=100,
 )
-_adapt(["RTDetr", "RTDetrV2", "DFine"], _SigmoidDetector, processor="RTDetrImageProcessor")
+_adapt(["RTDetr", "RTDetrV2", "DFine"], _RealTimeDetector, processor="RTDetrImageProcessor")
 _adapt(["RfDetr"], _SigmoidDetector, processor="RfDetrImageProcessor")
