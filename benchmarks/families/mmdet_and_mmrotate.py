@@ -130,13 +130,11 @@ def subject(file: Path) -> Subject:
         _enliven(model, images)
         return opgraft.deployable(model)
 
-    return Subject(
-        wrap,
-        (images,),
-        functools.partial(_loss, config, size),
-        ({0: "batch"},),
-        {"images": [(batch, 3, *size) for batch in (1, 1, 2)]},
-    )
+    loss = functools.partial(_loss, config, size)
+    if file.parent.name == "tood":  # whose head loops over the batch
+        return Subject(wrap, (images,), loss)
+    profile = {"images": [(batch, 3, *size) for batch in (1, 1, 2)]}
+    return Subject(wrap, (images,), loss, ({0: "batch"},), profile)
 
 
 FAMILIES = {name: functools.partial(subject, file) for name, file in configs().items()}
