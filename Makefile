@@ -60,8 +60,8 @@ setup: .venv/built
 .venv/openmmlab: .venv/dependencies
 	$(INSTALL) --no-deps --upgrade --target $@ 'mmcv-lite==2.1.0' 'mmdet==3.3.0' 'mmrotate==1.0.0rc1' \
 		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' 'mmpretrain==1.2.0' e2cnn einops \
-		ftfy prettytable wcwidth scikit-learn joblib narwhals threadpoolctl \
-		'importlib-metadata<9' mat4py model-index ordered-set pycocotools six terminaltables zipp
+		ftfy prettytable wcwidth scikit-learn cloudpickle joblib narwhals threadpoolctl \
+		'importlib-metadata<9' markdown mat4py model-index ordered-set pycocotools six terminaltables zipp
 	touch $@
 
 # For the simulator: ONNX Runtime's GPU build, which cannot be installed beside its CPU build.
