@@ -179,7 +179,7 @@ SHAPE = "--shape", "images:1x3x16x16"
     [
         ("x = 1", SHAPE, "is not a model's config"),
         ("model = (", SHAPE, "SyntaxError"),
-        ("\ufeff_base_ = 'seg.py'", SHAPE, "byte order mark"),
+        ("\ufeff_base_ = 'seg.py'", (), "add --shape"),  # so it was read
         ("_base_ = 'absent.py'", SHAPE, "absent.py"),
         ("model = dict(type='A')", SHAPE, "add default_scope"),
         ("model = dict(type='mmabsent.A')", SHAPE, "needs mmabsent, which is not installed"),

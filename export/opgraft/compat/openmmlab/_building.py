@@ -1,9 +1,9 @@
 """From a config file to its model."""
 
-import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -29,9 +29,7 @@ def _unreadable(path: Path, error: Exception) -> Exception:
     if isinstance(error, ImportError):
         return import_failure(f"what {path} needs", error)
     cause = f"{type(error).__name__}: {summary(error)}"
-    if isinstance(error, SyntaxError) and (error.text or "").encode().startswith(codecs.BOM_UTF8):
-        cause = "it or a base starts with a byte order mark; save it as UTF-8 without one"
-    elif isinstance(error, UnicodeError):
+    if isinstance(error, UnicodeError):
         cause = "it or a base is not UTF-8; save it as UTF-8"
     elif path.suffix != path.suffix.lower():
         cause = f"its name has to end in {path.suffix.lower()}, in lower case"
@@ -53,6 +51,11 @@ def library_of(config: Any) -> str:
     return str(scope)
 
 
+def _open_past_a_mark(file: PathLike, mode: str = "r", encoding: str | None = None) -> Any:
+    """mmengine would take a byte order mark for code, in a config or in a base."""
+    return open(file, mode, encoding="utf-8-sig" if mode == "r" else encoding)
+
+
 def read_config(path: PathLike) -> Any:
     """Reads an mmengine config, and imports its library and its `custom_imports`.
 
@@ -63,7 +66,8 @@ def read_config(path: PathLike) -> Any:
     supply_operators()
     reader = import_library("mmengine", "config").Config
     try:
-        config = reader.fromfile(file, import_custom_modules=False)
+        with mock.patch("mmengine.config.config.open", _open_past_a_mark, create=True):
+            config = reader.fromfile(file, import_custom_modules=False)
     except Exception as error:  # a config may raise anything
         raise _unreadable(file, error) from error
     if not isinstance(config.get("model"), Mapping) or "type" not in config.model:
