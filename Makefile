@@ -76,7 +76,7 @@ demo: setup
 
 test: setup .venv/tritonserver .venv/simulator .venv/openmmlab
 	$(PYTEST) -m 'not gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
-	$(PYTEST_WITH_MMDET) $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST_WITH_MMDET) -m 'not slow' $(ARGS) $(OR_NONE_CHOSEN)
 	$(PYTEST_ON_GPU) -m 'gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
 
 test-gpu: setup .venv/tritonserver .venv/simulator

@@ -177,3 +177,23 @@ def test_masks_are_stretched_over_their_boxes():
     np.testing.assert_array_equal(opgraft.paste_masks(masks, boxes, (12, 16), 0.4), want)
     with pytest.raises(opgraft.InputError, match=r"got \[3, 4, 4\] and \[2, 4\]"):
         opgraft.paste_masks(masks, boxes[:2], (12, 16))
+
+
+def test_a_model_that_counts_its_images_in_python_is_right_for_the_example(registered, tmp_path):
+    """A dynamic batch is captured with two images, unless one would take another path."""
+
+    class Counting(Cells):
+        def candidates(self, images):
+            return super().candidates(images / int(images.shape[0] / 1.0))
+
+    model, images, path = (
+        opgraft.deployable(Counting()),
+        torch.rand(1, 3, 32, 48),
+        tmp_path / "m.onnx",
+    )
+    opgraft.to_onnx(model, (images,), path, dynamic_shapes=({0: "batch"},), verify=False)
+    scores = opgraft.load(path).run({"images": images.numpy()})["scores"]
+    assert scores.any()
+    np.testing.assert_allclose(scores, model(images)["scores"].detach(), atol=1e-5)
+    with pytest.raises(opgraft.VerificationError, match="branches on a dynamic size"):
+        opgraft.to_onnx(model, (images,), path, dynamic_shapes=({0: "batch"},))

@@ -52,7 +52,7 @@ def test_each_kind_of_head_exports(family, tmp_path):
     subject, model = made(family)
     path = tmp_path / "m.onnx"
     report = opgraft.to_onnx(model, subject.args, path, dynamic_shapes=subject.dynamic_shapes)
-    assert KINDS[family].items() <= report.nodes.items()
+    assert KINDS.get(family, {TAIL: 2}).items() <= report.nodes.items()
     assert {check.shapes["images"][0] for check in report.checks} == {1, 2}
     assert_agrees(report.notes)
     assert {"NonZero", "GridSample"}.isdisjoint(node.op_type for node in onnx.load(path).graph.node)
@@ -63,6 +63,11 @@ def test_each_other_adapter_agrees_with_the_library(family):
     subject, model = made(f"mmdet/{family}")
     (images,) = subject.args
     assert_agrees([model.check_against_library(torch.cat([images, images.flip(3)]))])
+
+
+@pytest.mark.slow
+def test_swin_takes_any_batch(tmp_path):
+    test_each_kind_of_head_exports("mmdet/swin", tmp_path)
 
 
 def test_mask_rcnn_at_any_size_in_fp16_and_as_an_engine(tmp_path):

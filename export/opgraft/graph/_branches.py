@@ -47,3 +47,12 @@ def branches_in(program: ExportedProgram, dynamic_shapes: Any) -> tuple[Branch, 
             line = f"{frame.filename}:{frame.lineno}"
             found.append(Branch(guard.expr, line, range(least, most + 1)))
     return tuple(found)
+
+
+def holds_for_one_image(program: ExportedProgram, dynamic_shapes: Any) -> bool:
+    """Whether a program that was captured with two took the sides that one would take."""
+    (name,) = program.graph_signature.user_inputs
+    (images,) = (node.meta["val"] for node in program.graph.nodes if node.name == name)
+    symbols = [size.node for size in images.shape[1:] if isinstance(size, torch.SymInt)]
+    sizes = {size.expr: size.hint for size in symbols} | {images.shape[0].node.expr: 1}
+    return all(each.condition.subs(sizes) for each in branches_in(program, dynamic_shapes))

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from .._errors import InputError
 from .._torch.exporting import quiet_torch, recurrent_layers_as_loops, sizes_of_one_stay_dynamic
-from ._branches import Branch, branches_in
+from ._branches import Branch, branches_in, holds_for_one_image
 from ._diagnosis import refuse_capture
 from ._kept_dynamic import sizes_kept_dynamic
 from ._library_model import LibraryModel
@@ -109,7 +109,18 @@ def _dynamic_axes(dims: Any) -> set[int]:
 
 def _several(images: torch.Tensor) -> torch.Tensor:
     """Given one image, some of torch's shape rules put a 1 in place of the dynamic batch."""
-    return torch.cat([images, images]) if images.shape[:1] == (1,) else images
+    return torch.cat([images, images])
+
+
+def _first_that_captures(
+    model: torch.nn.Module, export: Callable[..., ExportedProgram]
+) -> ExportedProgram:
+    try:
+        return export()
+    except Exception as error:  # the user's forward ran, and may raise anything
+        if (traced := _by_dynamo(export)) is None:
+            refuse_capture(model, error, export)
+        return traced
 
 
 def capture(
@@ -132,13 +143,13 @@ def capture(
     if isinstance(model, ExportedProgram):
         return Captured(model, model.module(), args, kwargs)
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    example = args, kwargs
+    example, doubled = (args, kwargs), False
     if isinstance(model, LibraryModel):
         if not model.any_size and _dynamic_axes(dims) - {0}:
             raise InputError(
                 "this model's own code fixes the size of its pictures; make only the batch dynamic"
             )
-        if 0 in _dynamic_axes(dims):
+        if doubled := 0 in _dynamic_axes(dims) and len(pytree.tree_leaves(example)[0]) == 1:
             example = pytree.tree_map_only(torch.Tensor, _several, example)
 
     @in_onnx_export
@@ -154,10 +165,8 @@ def capture(
         quiet_torch(),
         recurrent_layers_as_loops(bool(dynamic_shapes)),
     ):
-        try:
-            program = export()
-        except Exception as error:  # the user's forward ran, and may raise anything
-            if (traced := _by_dynamo(export)) is None:
-                refuse_capture(model, error, export)
-            program = traced
+        program = _first_that_captures(model, export)
+        if doubled and not holds_for_one_image(program, dynamic_shapes):
+            example = args, kwargs
+            program = _first_that_captures(model, export)
     return Captured(program, model, args, kwargs, branches_in(program, dynamic_shapes))

@@ -17,6 +17,7 @@ from .._tails import with_slots
 from .common import Size, require_greedy_nms, view_of
 from .queries import run_transformer
 from .roi_heads import require_known_parts
+from .swin import windows_of_any_batch
 
 
 @register("mmdet.DetDataPreprocessor", "mmengine.ImgDataPreprocessor", part="preprocessor")
@@ -62,9 +63,9 @@ class _Detector(Detector):
         return self.detector
 
     def detect(self, images: Tensor) -> Detections:
-        features = self.detector.extract_feat(
-            self._preprocess(self.detector.data_preprocessor, images)
-        )
+        prepared = self._preprocess(self.detector.data_preprocessor, images)
+        with windows_of_any_batch(self.detector):
+            features = self.detector.extract_feat(prepared)
         found = self._from_features(features, (images.shape[2], images.shape[3]))
         return with_slots(found, self.max_detections)
 

@@ -16,6 +16,7 @@ from ...._onnx.pictures import Preparation
 from .._adapters import adapter_for, register
 from .._agreement import Detections
 from .._detector import Detector
+from .._tails import with_slots
 from .transform import TRANSFORM, Batch, far_corner
 
 ANCHORS = "torchvision anchor generator"
@@ -100,12 +101,7 @@ class TorchvisionDetector(Detector):
         found["boxes"] = found["boxes"] * ratios.repeat(2)
         if "keypoints" in found:
             found["keypoints"] = found["keypoints"] * torch.cat([ratios, ratios.new_ones(1)])
-        if (spare := (self.max_detections or 0) - found["scores"].shape[1]) > 0:
-            for name in [name for name in found if name != "count"]:
-                sides = (0, 0) * (found[name].dim() - 2) + (0, spare)
-                fill = -1 if name == "labels" else 0
-                found[name] = torch.nn.functional.pad(found[name], sides, value=fill)
-        return found
+        return with_slots(found, self.max_detections)
 
     def predict(self, images: Tensor) -> list[Detections]:
         with _poolers_kept(self.detector):

@@ -56,21 +56,26 @@ class _Dense(TorchvisionDetector):
         own = branches if adapter_for(head, HEAD) is _maps else []
         return [(self.detector.anchor_generator, ANCHORS), *own]
 
-    def candidates(self, maps: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """One level's boxes [B, N, 4] and scores [B, N, C]."""
+    def candidates(self, maps: Sequence[Tensor]) -> tuple[Level, Tensor]:
+        """One level's rows, and their scores [B, N, C]."""
+        raise NotImplementedError
+
+    def boxes(self, deltas: Tensor, anchors: Tensor) -> Tensor:
         raise NotImplementedError
 
     def find(self, batch: Batch, features: dict[str, Tensor]) -> Detections:
         model, levels = self.detector, list(features.values())
         head = adapter_for(model.head, HEAD)
         anchors = anchors_by_level(model.anchor_generator, batch, levels)
-        found = [
-            self.candidates(head(model.head, level), own)
-            for level, own in zip(levels, anchors, strict=True)
-        ]
-        boxes, scores = zip(*found, strict=True)
+        scores, deltas, chosen = [], [], []
+        for feature, own in zip(levels, anchors, strict=True):
+            maps = head(model.head, feature)
+            level, rated = self.candidates(maps)
+            scores.append(rated)
+            deltas.append(level.read(maps[1]))
+            chosen.append(level.select(own, rated.shape[0]))
         return suppress(
-            batch.clip(torch.cat(boxes, 1)),
+            batch.clip(self.boxes(torch.cat(deltas, 1), torch.cat(chosen, 1))),
             torch.cat(scores, 1),
             model.nms_thresh,
             self.slots(model.detections_per_img),
@@ -82,24 +87,27 @@ class _Dense(TorchvisionDetector):
 
 @register(retinanet.RetinaNet, replaces=_PREDICTING)
 class RetinaNet(_Dense):
-    def candidates(self, maps: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
+    def candidates(self, maps: Sequence[Tensor]) -> tuple[Level, Tensor]:
         logits, deltas = maps
         classes = logits.shape[1] * 4 // deltas.shape[1]
         level = Level.of_logits(logits, classes, self.detector.topk_candidates)
-        chosen = level.select(anchors, logits.shape[0])
-        boxes = decode(self.detector.box_coder, level.read(deltas), chosen)
-        return boxes, level.read(logits).sigmoid()
+        return level, level.read(logits).sigmoid()
+
+    def boxes(self, deltas: Tensor, anchors: Tensor) -> Tensor:
+        return decode(self.detector.box_coder, deltas, anchors)
 
 
 @register(fcos.FCOS, replaces=_PREDICTING)
 class Fcos(_Dense):
-    def candidates(self, maps: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
-        logits, distances, centreness = maps
+    def candidates(self, maps: Sequence[Tensor]) -> tuple[Level, Tensor]:
+        logits, _, centreness = maps
         best = logits.unflatten(1, (centreness.shape[1], -1)).amax(2)
         level = Level(best.sigmoid() * centreness.sigmoid(), self.detector.topk_candidates)
-        chosen = level.select(anchors, logits.shape[0])
-        boxes = self.detector.box_coder.decode(level.read(distances), chosen)
-        return boxes, (level.read(logits).sigmoid() * level.read(centreness).sigmoid()).sqrt()
+        return level, (level.read(logits).sigmoid() * level.read(centreness).sigmoid()).sqrt()
+
+    def boxes(self, deltas: Tensor, anchors: Tensor) -> Tensor:
+        decoded: Tensor = self.detector.box_coder.decode(deltas, anchors)
+        return decoded
 
 
 @register(ssd.SSD, replaces=_PREDICTING)
