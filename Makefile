@@ -59,9 +59,14 @@ setup: .venv/built
 # The OpenMMLab libraries, with the mmcv that they accept. Their tests run in processes of their own.
 .venv/openmmlab: .venv/dependencies
 	$(INSTALL) --no-deps --upgrade --target $@ 'mmcv-lite==2.1.0' 'mmdet==3.3.0' 'mmrotate==1.0.0rc1' \
-		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' 'mmpretrain==1.2.0' e2cnn einops \
+		'mmsegmentation==1.2.2' 'mmaction2==1.2.0' e2cnn einops \
 		ftfy prettytable wcwidth scikit-learn cloudpickle joblib narwhals threadpoolctl \
-		'importlib-metadata<9' markdown mat4py model-index ordered-set pycocotools six terminaltables zipp
+		'importlib-metadata<9' pycocotools six terminaltables zipp
+	touch $@
+
+# For the backbones of a few families. Beside transformers 5 it breaks a plain import of mmdet.
+.venv/mmpretrain: .venv/dependencies
+	$(INSTALL) --no-deps --upgrade --target $@ 'mmpretrain==1.2.0' markdown mat4py model-index ordered-set
 	touch $@
 
 # For the simulator: ONNX Runtime's GPU build, which cannot be installed beside its CPU build.
@@ -96,8 +101,9 @@ bench: setup
 bench-serving: setup .venv/tritonserver
 	.venv/bin/python -m benchmarks.serving $(ARGS)
 
-models: setup .venv/openmmlab
-	$(WITH_OPENMMLAB) -m benchmarks.families $(ARGS)
+models: setup .venv/openmmlab .venv/mmpretrain
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/openmmlab:$(CURDIR)/.venv/mmpretrain \
+		.venv/bin/python -m benchmarks.families $(ARGS)
 
 lint: .venv/dependencies
 	.venv/bin/ruff check .

@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
 from urllib.parse import quote
@@ -39,6 +40,8 @@ _MOST_SECONDS = 600  # for one family
 
 def _families(patterns: list[str]) -> dict[str, Callable[[], Subject]]:
     found = {}
+    if find_spec("mmpretrain"):  # whose text models fail to import beside transformers 5
+        import_module("mmpretrain.utils.dependency").WITH_MULTIMODAL = False
     for module, libraries in MODULES.items():
         if any(fnmatch.filter(libraries, pattern.split("/")[0]) for pattern in patterns):
             for name, make in import_module(f".{module}", __package__).FAMILIES.items():

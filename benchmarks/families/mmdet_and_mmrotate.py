@@ -4,7 +4,6 @@ import collections.abc
 import copy
 import functools
 import re
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -114,8 +113,6 @@ def _enliven(model: Any, images: Tensor) -> None:
 
 
 def subject(file: Path) -> Subject:
-    # mmpretrain, which has some of the backbones, imports its text models unless this is off.
-    import_module("mmpretrain.utils.dependency").WITH_MULTIMODAL = False
     config = Config.fromfile(file)
     init_default_scope(config.default_scope)
     if "detector" in config.model:  # a teacher and a student, which are the same detector

@@ -12,7 +12,7 @@ from ._libraries import cmake_folder, onnxruntime_library, tensorrt_library
 if TYPE_CHECKING:
     from . import compat, nn, ops
     from .compat.detectors import deployable
-    from .graph import convert_onnx, to_onnx
+    from .graph import convert_onnx, quantize, to_onnx
     from .runtime import build_engine, load, paste_masks
 
     __version__: str
@@ -32,6 +32,7 @@ __all__ = [
     "onnxruntime_library",
     "ops",
     "paste_masks",
+    "quantize",
     "tensorrt_library",
     "to_onnx",
 ]
@@ -40,6 +41,7 @@ _SUBPACKAGES = ("compat", "extension", "graph", "nn", "ops", "runtime", "testing
 _HOMES = {
     "to_onnx": "graph",
     "convert_onnx": "graph",
+    "quantize": "graph",
     "build_engine": "runtime",
     "load": "runtime",
     "paste_masks": "runtime",

@@ -42,6 +42,11 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise InputError(f"expected {name} to be one of {listed}, got {value!r}")
 
 
+def require_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < float("inf"):
+        raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
+
+
 def summary(error: BaseException) -> str:
     """The first paragraph of another library's message, as one line."""
     paragraph = str(error).strip().split("\n\n")[0]

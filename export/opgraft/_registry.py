@@ -7,9 +7,11 @@ and imports none of its Python, so that a runner or a server needs no torch for 
 import functools
 import logging
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from types import ModuleType
+from typing import Any
 
 from . import _operators
 from ._errors import UnavailableError, require_module, summary
@@ -127,6 +129,13 @@ def part(op: Op, name: str) -> ModuleType | None:
 def built_in_parts(name: str) -> list[ModuleType]:
     folders = (each.name for each in pkgutil.iter_modules(_operators.__path__) if each.ispkg)
     return [module for each in folders if (module := _import_part(PACKAGE, each, name))]
+
+
+@functools.cache
+def converters() -> dict[str, Callable[[Any], Any]]:
+    """For other tools' nodes, by type. Those in `compat` make standard nodes."""
+    modules = [*built_in_parts("foreign"), import_module(".compat._mmdeploy", PACKAGE)]
+    return {name: each for module in modules for name, each in module.CONVERTERS.items()}
 
 
 def define_in_pytorch() -> None:

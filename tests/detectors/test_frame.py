@@ -195,5 +195,5 @@ def test_a_model_that_counts_its_images_in_python_is_right_for_the_example(regis
     scores = opgraft.load(path).run({"images": images.numpy()})["scores"]
     assert scores.any()
     np.testing.assert_allclose(scores, model(images)["scores"].detach(), atol=1e-5)
-    with pytest.raises(opgraft.VerificationError, match="branches on a dynamic size"):
+    with pytest.raises(opgraft.VerificationError, match=r"output boxes is off .* at images \[2, "):
         opgraft.to_onnx(model, (images,), path, dynamic_shapes=({0: "batch"},))

@@ -1,3 +1,12 @@
+"""The one rule for attention, on files from both of torch's exporters and through `to_onnx`."""
+
+import random
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -7,11 +16,13 @@ from hypothesis import strategies as st
 
 import opgraft
 from benchmarks.zoo import _deformable, _Detector
-from opgraft.graph._rewrites import rewrite
 from opgraft.testing._case import assert_close
 
-from .common import Model, assert_left, captured, rewritten
+from .common import Model, Outcome, assert_left
+from .onnx_mutations import mutant
 
+NODE, RAGGED = "OpgraftMSDeformAttn", "OpgraftMSDeformAttnRagged"
+INDIRECT = ", with transposes in front of it"
 LEVELS = [(4, 6), (3, 2), (1, 2)]
 
 
@@ -47,8 +58,38 @@ def attend(value, locations, weights, levels=LEVELS, spelling=0, edit=lambda s: 
     return total if spelling & 16 else total.view(b, m * d, q).transpose(1, 2).contiguous()
 
 
-def outcome(function, *inputs, **options):
-    return rewritten(Model(lambda _, *given: function(*given)), *(inputs or example()), **options)
+def stock_export(function, inputs, path, dynamic=None, dynamo=False):
+    model, names = Model(lambda _, *given: function(*given)).eval(), ["a", "b", "c", "d"]
+    options = {"dynamo": dynamo, "input_names": names[: len(inputs)], "verbose": False}
+    if dynamic and dynamo:
+        options["dynamic_shapes"] = (tuple(dynamic),)
+    elif dynamic:
+        options["dynamic_axes"] = {
+            name: axes or {} for name, axes in zip(names, dynamic, strict=False)
+        }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(model, inputs, path, opset_version=18 if dynamo else 16, **options)
+
+
+def outcome(function, *inputs, other=None, slim=False, **options):
+    """Converts a stock export, and compares the result with the function."""
+    inputs = inputs or example()
+    with tempfile.TemporaryDirectory() as folder:
+        old, new = Path(folder, "old.onnx"), Path(folder, "new.onnx")
+        stock_export(function, inputs, old, **options)
+        if slim:
+            onnx.save(pytest.importorskip("onnxslim").slim(onnx.load(old)), old)
+        report = opgraft.convert_onnx(old, new, verify=False)
+        onnx.checker.check_model(new, full_check=True)
+        if report.rewrites:
+            runner = opgraft.load(new, device="cpu", kernels="all")
+            for each in filter(None, (inputs, other)):
+                (got,) = runner.run(dict(zip("abcd", map(np.asarray, each), strict=False))).values()
+                assert_close(got, function(*(x.double() for x in each)))
+        calls = Counter(node.op_type for node in onnx.load(new).graph.node)
+    done, missed = ([f.detail for f in each] for each in (report.rewrites, report.near_misses))
+    return Outcome(done, missed, [], calls)
 
 
 SMALL = st.integers(1, 3)
@@ -61,17 +102,24 @@ SMALL = st.integers(1, 3)
 )
 def test_spellings_and_shapes(levels, sizes, spelling):
     found = outcome(lambda *x: attend(*x, levels, spelling), *example(levels, *sizes))
-    assert (found.missed, found.calls["ms_deform_attn"], found.calls["grid_sampler"]) == ([], 1, 0)
+    assert (found.missed, found.calls[NODE], found.calls["GridSample"]) == ([], 1, 0)
 
 
-def test_the_usual_spelling_leaves_no_transposes():
-    found = outcome(
-        attend,
-        dynamic=[{0: "b"}, {0: "b", 1: "q"}, {0: "b", 1: "q"}],
-        other=example(batch=3, queries=4),
-    )
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("slim", [False, True])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_usual_spelling_leaves_no_transposes(dynamo, slim, dynamic):
+    def attention(value, samples):
+        return attend(value, samples[..., :2], samples[..., 2])
+
+    def inputs(**sizes):
+        value, locations, weights = example(**sizes)
+        return value, torch.cat([locations, weights[..., None]], 5)
+
+    options = {"dynamic": [{0: "b"}, {0: "b", 1: "q"}], "other": inputs(batch=3, queries=4)}
+    found = outcome(attention, *inputs(), dynamo=dynamo, slim=slim, **options if dynamic else {})
     assert found.done == ["3 levels of 2 points in one node"]
-    assert not {"transpose", "permute", "mul", "sub"} & set(found.calls)
+    assert not {"Transpose", "Sub", "ReduceSum"} & set(found.calls)
 
 
 def test_levels_that_change_at_run_time(tmp_path):
@@ -121,30 +169,64 @@ def parts(value, locations, weights):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    "change",
     [
-        (lambda images, grids, w, x: (images, grids[::-1], w), "grids are not the levels"),
-        (lambda images, grids, w, x: (images[::-1], grids, w), "images are not the levels"),
-        (
-            lambda images, grids, w, x: ([i.mT for i in images], grids, w),
-            "images are not the levels",
-        ),
-        (
-            lambda images, grids, w, x: (images, [g.mT for g in grids], w),
-            "grids are not the levels",
-        ),
-        (lambda images, grids, w, x: (images, grids, x[2].reshape(w.shape)), "weights do not come"),
-        (lambda images, grids, w, x: (images, grids, w, -2), "not over levels and points"),
-        (
-            lambda images, grids, w, x: (images, [grids[0][:, :, :1], *grids[1:]], w[..., 1:]),
-            "grids are not the levels",
-        ),
+        lambda images, grids, w, x: (images, grids[::-1], w),
+        lambda images, grids, w, x: (images[::-1], grids, w),
+        lambda images, grids, w, x: ([i.transpose(-2, -1) for i in images], grids, w),
+        lambda images, grids, w, x: (images, [g.transpose(-2, -1) for g in grids], w),
+        lambda images, grids, w, x: (images, grids, x[2].reshape(w.shape)),
+        lambda images, grids, w, x: (images, grids, w[:1, :, :, :1]),
+        lambda images, grids, w, x: (images, [grids[0][:, :, :1], *grids[1:]], w[..., 1:]),
     ],
 )
-@pytest.mark.slow
-def test_axes_that_are_mixed_up(change, reason):
-    assert outcome(lambda *x: by_hand(*parts(*x))).calls["ms_deform_attn"] == 1
-    assert_left(outcome(lambda *x: by_hand(*change(*parts(*x), x))), reason)
+def test_inputs_in_another_order_are_rearranged(change):
+    (done,) = outcome(lambda *x: by_hand(*change(*parts(*x), x))).done
+    assert done.endswith(INDIRECT)
+
+
+def test_a_sum_or_weights_along_another_axis():
+    assert outcome(lambda *x: by_hand(*parts(*x))).done == ["3 levels of 2 points in one node"]
+    assert_left(outcome(lambda *x: by_hand(*parts(*x), -2)), "not over levels and points")
+    gains = torch.randn(3, 1, 1)
+    found = outcome(lambda *x: by_hand(*parts(*x)[:2], gains * parts(*x)[2]))
+    assert_left(found, "weights differ between channels")
+
+
+@pytest.mark.parametrize(("spelling", "dynamic"), [(0, False), (15, False), (22, True)])
+def test_mutants(spelling, dynamic, tmp_path):
+    """With one attribute, constant or input changed, a file still computes what it did."""
+    levels, old, new = [(2, 2), (2, 2)], tmp_path / "old.onnx", tmp_path / "new.onnx"
+    inputs = example(levels, 2, 2, 2, 2, 2)  # equal sizes, so that most mutants run
+    axes = [{0: "b"}, {0: "b", 1: "q"}, {0: "b", 1: "q"}] if dynamic else None
+    stock_export(lambda *x: attend(*x, levels, spelling), inputs, old, axes)
+    model, generator, compared = onnx.load(old), random.Random(spelling), 0
+    feeds = dict(zip("abc", map(np.asarray, inputs), strict=True))
+    while compared < 25:
+        changed, description = mutant(model, generator)
+        onnx.save(changed, old)
+        try:
+            (want,) = opgraft.load(old, device="cpu").run(feeds).values()
+        except opgraft.OpgraftError:
+            continue
+        if opgraft.convert_onnx(old, new, verify=False).rewrites:
+            (got,) = opgraft.load(new, device="cpu").run(feeds).values()
+            np.testing.assert_allclose(got, want, atol=1e-5, err_msg=description)
+            compared += 1
+
+
+def test_a_translation_of_the_users_own_is_kept(tmp_path):
+    from onnxscript import opset18 as op
+
+    def sample(image, grid, mode: int, padding: int, corners: bool):
+        return op.GridSample(image, grid)
+
+    table = dict.fromkeys(
+        [torch.ops.aten.grid_sampler.default, torch.ops.aten.grid_sampler_2d.default], sample
+    )
+    model = Model(lambda _, *x: attend(*x))
+    report = opgraft.to_onnx(model, example(), tmp_path / "m.onnx", custom_translation_table=table)
+    assert (report.nodes, report.rewrites) == ({}, [])
 
 
 @pytest.mark.parametrize("family", ["deformable_detr", "grounding_dino", "rt_detr", "rt_detr_v2"])
@@ -175,16 +257,16 @@ def test_a_sum_over_everything_is_not_attention():
     assert_left(found, "not over levels and points")
 
 
-def test_a_16_bit_grid_keeps_its_precision():
+def test_a_16_bit_grid_keeps_its_precision(tmp_path):
     """Near the middle, float16 resolves a grid far better than a location from 0 to 1."""
     levels = [(1, 2000)]
     value, grid, weights = (each.half() for each in example(levels))
-    grid = (grid - 0.5) / 50
+    inputs = value, (grid - 0.5) / 50, weights
     model = Model(lambda _, *x: attend(*x, levels, spelling=1))
-    program = captured(model, value, grid, weights)
-    assert len(rewrite(program)[0]) == 1
-    exact = model(value.double(), grid.double(), weights.double())
-    assert_close(program.module()(value, grid, weights), exact)
+    assert opgraft.to_onnx(model, inputs, tmp_path / "m.onnx", verify=False).nodes == {NODE: 1}
+    runner = opgraft.load(tmp_path / "m.onnx", device="cpu")
+    feeds = {info.name: each.numpy() for info, each in zip(runner.inputs, inputs, strict=True)}
+    assert_close(runner.run(feeds)["output"], model(*(each.double() for each in inputs)))
 
 
 POINTS = [3, 6, 3]
@@ -212,8 +294,8 @@ def ragged(value, locations, weights, points=POINTS, cut=None, join=list, dims=-
 def test_any_points_on_each_level(points, sizes):
     sizes = dict(zip(["batch", "queries", "heads", "channels"], sizes, strict=True))
     found = outcome(lambda *x: ragged(*x, points), *ragged_example(points, **sizes))
-    node = "ms_deform_attn_ragged" if len(set(points)) > 1 else "ms_deform_attn"
-    assert (found.missed, found.calls[node], found.calls["grid_sampler"]) == ([], 1, 0)
+    node = RAGGED if len(set(points)) > 1 else NODE
+    assert (found.missed, found.calls[node], found.calls["GridSample"]) == ([], 1, 0)
 
 
 def slices(*bounds):
@@ -227,39 +309,34 @@ def test_listed_points_as_slices_with_dynamic_sizes():
         dynamic=[{0: "b"}, {0: "b", 1: "q"}, {0: "b", 1: "q"}],
         other=ragged_example(batch=3, queries=4),
     )
-    assert found.done == ["3 levels of [3, 6, 3] points in one node"]
+    assert found.done[0].startswith("3 levels of [3, 6, 3] points in one node")
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    "options",
     [
-        ({"cut": slices((9, 12), (3, 9), (0, 3))}, "grids are not the levels"),
-        ({"cut": slices((0, 3), (2, 8), (9, 12))}, "grids are not the levels"),
-        ({"cut": lambda g: [g[:, :, :6:2], *g.split(POINTS, 2)[1:]]}, "grids are not the levels"),
-        (
-            {"cut": lambda g: [*g.split(POINTS, 2)[:2], g.sin()[:, :, 9:]]},
-            "grids are not the levels",
-        ),
-        ({"join": lambda samples: samples[::-1]}, "grids are not the levels"),
-        (
-            {"join": lambda samples: samples[::-1], "cut": slices((9, 12), (3, 9), (0, 3))},
-            "images are not the levels",
-        ),
-        ({"dims": -2}, "not over levels and points"),
+        {"cut": slices((9, 12), (3, 9), (0, 3))},
+        {"cut": slices((0, 3), (2, 8), (9, 12))},
+        {"cut": lambda g: [g[:, :, :6:2], *g.split(POINTS, 2)[1:]]},
+        {"cut": lambda g: [*g.split(POINTS, 2)[:2], g.sin()[:, :, 9:]]},
+        {"join": lambda samples: samples[::-1]},
+        {"join": lambda samples: samples[::-1], "cut": slices((9, 12), (3, 9), (0, 3))},
     ],
 )
-def test_near_misses_with_listed_points(options, reason):
-    assert_left(outcome(lambda *x: ragged(*x, **options), *ragged_example()), reason)
+def test_listed_points_in_another_order(options):
+    (done,) = outcome(lambda *x: ragged(*x, **options), *ragged_example()).done
+    assert done.endswith(INDIRECT)
 
 
 def test_listed_points_with_weights_in_another_order():
     def mixed(value, locations, weights):
-        return ragged(value, locations, weights.mT.reshape(weights.shape))
+        return ragged(value, locations, weights.transpose(-2, -1).reshape(weights.shape))
 
     value, locations, weights = ragged_example()
     # The copy is itself a [B, Q, heads, K] tensor, so the node has to start from it.
-    assert outcome(mixed, value, locations, weights).calls["ms_deform_attn_ragged"] == 1
-    assert_left(outcome(ragged, value, locations, weights[..., :1]), "weights do not come")
+    assert outcome(mixed, value, locations, weights).calls[RAGGED] == 1
+    assert outcome(ragged, value, locations, weights[..., :1]).calls[RAGGED] == 1
+    assert_left(outcome(lambda *x: ragged(*x, dims=-2), *ragged_example()), "not over levels")
 
 
 def test_a_level_without_points_is_a_near_miss():
@@ -271,7 +348,7 @@ def test_different_points_that_are_dynamic_are_a_near_miss():
     found = outcome(
         lambda *x: ragged(*x, cut=lambda grid: grid.split([3, 6, grid.shape[2] - 9], 2)),
         *ragged_example(),
-        dynamic=[None, *[{3: torch.export.Dim("k", min=11, max=20)}] * 2],
+        dynamic=[None, *[{3: "k"}] * 2],
     )
     assert_left(found, "not static")
 
@@ -297,7 +374,7 @@ def test_hugging_face_with_listed_points(family):
 
     found = outcome(call, *ragged_example())
     assert found.done == ["3 levels of [3, 6, 3] points in one node"]
-    assert not {"transpose", "permute", "mul", "sub"} & set(found.calls)
+    assert not {"Transpose", "Sub", "ReduceSum"} & set(found.calls)
 
 
 def d_fine(transformers, sizes):

@@ -21,7 +21,6 @@ from opgraft.graph._rewrites._nodes import is_tensor, value
 
 from .common import Model, captured
 from .mutations import copy_of, mutant, run
-from .test_deformable_attention import attend, example
 
 MUTANTS = int(os.environ.get("OPGRAFT_MUTANTS", 20))  # of each pattern
 # Batch, height, width and scale.
@@ -93,20 +92,6 @@ def interlace(shift):
     return Pattern("interlace", blend, offset_clips, [{0: "n", 3: "p"}, {0: "n"}, {0: "n"}])
 
 
-def attention(spelling):
-    levels = [(2, 3), (3, 2)]
-
-    def inputs(n, h, w, scale):
-        values, locations, weights = example(levels, n, h * w, channels=2)
-        return [scale * values, locations, scale * weights]
-
-    dynamic = [{0: "n"}, {0: "n", 1: "q"}, {0: "n", 1: "q"}]
-    # torch fixes a batch of 1 when it flattens it with the heads.
-    return Pattern(
-        "deformable attention", lambda _, *x: attend(*x, levels, spelling), inputs, dynamic, batch=2
-    )
-
-
 def detections(n, h, w, scale):
     corners = torch.rand(4 * n * h * w, 2)
     boxes = torch.cat([corners, corners + torch.rand_like(corners)], 1)
@@ -144,8 +129,6 @@ PATTERNS = {
     "shift by concatenation": Pattern("temporal shift", shift_by_concatenation, clips, [CLIP]),
     "interlace of gathers": interlace(plain.tin_shift),
     "interlace of our shifts": interlace(ops.tin_shift),
-    "attention": attention(0),
-    "stacked attention": attention(15),
     "resized table": Pattern("constant resize", resized_table, images(4), [IMAGE]),
     "deformable convolution": Pattern(
         "torchvision", lambda m, *x: m.deform(*x), images(4, 18, 9), [IMAGE] * 3

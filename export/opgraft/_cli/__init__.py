@@ -17,6 +17,7 @@ from ._export import export
 from ._inspect import inspect
 from ._mmcv import mmcv
 from ._new import new
+from ._quantize import quantize
 from ._run import run
 from ._serve import serve
 from ._triton import triton
@@ -30,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_FOR_MODELS = (export, convert, build, run, verify, bench, inspect, serve, triton)
+_FOR_MODELS = (export, convert, quantize, build, run, verify, bench, inspect, serve, triton)
 for _command in (*_FOR_MODELS, doctor, new, mmcv):
     app.command()(_command)
 

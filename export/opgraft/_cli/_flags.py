@@ -2,15 +2,13 @@
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from .._errors import InputError, summary
+from .._errors import InputError
 from .._files import require_file
 
 if TYPE_CHECKING:
@@ -126,48 +124,12 @@ def picture(values: Iterable[str] | None) -> tuple[str, Path] | None:
     return pictures[0] if pictures else None
 
 
-def _read_array(file: IO[bytes]) -> "NDArray[Any]":
-    import numpy as np
-
-    from ..runtime._arrays import restore_bfloat16
-
-    array = np.lib.format.read_array(file, allow_pickle=False)
-    native = array.astype(array.dtype.newbyteorder("="), copy=False)
-    return native.view(restore_bfloat16(native.dtype))
-
-
-def _read_archive(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
-    """With a name, the array of that name or the only one. Without, every array."""
-    with zipfile.ZipFile(path) as archive:
-        members = {member.removesuffix(".npy"): member for member in archive.namelist()}
-        if name is not None:
-            if name not in members and len(members) != 1:
-                raise InputError(
-                    f"expected {path} to hold {name} or a single array, got {list(members)}"
-                )
-            members = {name: members.get(name) or archive.namelist()[0]}
-        found = {}
-        for key, member in members.items():
-            with archive.open(member) as file:
-                found[key] = _read_array(file)
-        return found
-
-
 def _read_input(name: str | None, path: Path) -> "dict[str, NDArray[Any]]":
+    from ..runtime._array_files import read_arrays
+
     if _is_picture(path):
         raise InputError(f"{path} is a picture, and this command takes .npy or .npz files")
-    with path.open("rb") as file:
-        is_archive = file.read(2) == b"PK" or name is None
-        file.seek(0)
-        try:
-            if name is None or is_archive:
-                return _read_archive(name, path)
-            return {name: _read_array(file)}
-        except InputError:
-            raise
-        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            kind = ".npz archive" if is_archive else ".npy array"
-            raise InputError(f"{path} is not a whole {kind}: {summary(error)}") from error
+    return read_arrays(name, path)
 
 
 def arrays(values: Iterable[str] | None) -> "dict[str, NDArray[Any]]":

@@ -58,11 +58,24 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
             yield from graphs(nested)
 
 
+def _nodes_in(scopes: Iterable[onnx.GraphProto | onnx.FunctionProto]) -> Iterator[onnx.NodeProto]:
+    for node in (node for scope in scopes for node in scope.node):
+        yield node
+        yield from _nodes_in(subgraphs(node))
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those in subgraphs and in functions too."""
+    return _nodes_in([model.graph, *model.functions])
+
+
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Every weight and constant."""
-    for graph in graphs(model.graph):
-        yield from graph.initializer
-        yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+    """Every weight and constant, but for those in the bodies of our nodes."""
+    ours = our_domains(model)
+    yield from model.graph.initializer
+    for node in _nodes_in([model.graph, *(f for f in model.functions if f.domain not in ours)]):
+        for attr in node.attribute:
+            yield from [attr.t] if attr.HasField("t") else attr.g.initializer
 
 
 def extensions_in(model: onnx.ModelProto) -> dict[str, str]:
@@ -99,9 +112,7 @@ def is_foreign(domain: str, op_type: str, functions: Collection[tuple[str, str]]
 
 def foreign_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     local = {(function.domain, function.name) for function in model.functions}
-    nodes = [node for graph in graphs(model.graph) for node in graph.node]
-    nodes += [node for function in model.functions for node in function.node]
-    return [node for node in nodes if is_foreign(node.domain, node.op_type, local)]
+    return [node for node in all_nodes(model) if is_foreign(node.domain, node.op_type, local)]
 
 
 def count_by_type(nodes: Iterable[Any]) -> str:

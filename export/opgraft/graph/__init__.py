@@ -2,6 +2,16 @@
 
 from ._convert import ConvertReport, convert_onnx
 from ._export import to_onnx
+from ._quantization import QuantizeReport, quantize
 from ._report import Check, ExportReport, Finding
 
-__all__ = ["Check", "ConvertReport", "ExportReport", "Finding", "convert_onnx", "to_onnx"]
+__all__ = [
+    "Check",
+    "ConvertReport",
+    "ExportReport",
+    "Finding",
+    "QuantizeReport",
+    "convert_onnx",
+    "quantize",
+    "to_onnx",
+]

@@ -20,9 +20,8 @@ from ._branches import Branch
 from ._capture import Captured
 from ._library_model import LibraryModel
 from ._reference import Reference
-from ._report import Check
+from ._report import HOW_IT_RAN, Check, describe_failure
 
-_HOW = {"none": "on stock ONNX Runtime", "all": "with our kernels"}
 _MOST_BRANCHES, _TRIES_FOR_A_BRANCH = 4, 3
 
 _log = logging.getLogger("opgraft")
@@ -38,14 +37,8 @@ class WrongFileError(VerificationError):
 
 
 def _wrong(failure: Failure, kernels: str, case: Case, branch: Branch | None) -> WrongFileError:
-    tensor = failure.tensor
-    if failure.overflows:
-        message = f'{tensor} {failure.how}; use precision="bf16", or rescale it'
-    else:
-        message = f"output {failure.output} {failure.reason}, {_HOW[kernels]} at {case}"
-        if tensor:
-            message += f"; the first difference is that {tensor} {failure.how}"
-    return WrongFileError(message, tensor.module if tensor else None, branch)
+    module = failure.tensor.module if failure.tensor else None
+    return WrongFileError(describe_failure(failure, kernels, case), module, branch)
 
 
 class Checker:
@@ -129,7 +122,7 @@ class Checker:
         if len(outputs) != (expected := len(self._examples[0][1])):
             raise WrongFileError(f"the file has {len(outputs)} outputs, and the model {expected}")
         cases = [self._reference.case(*example, inputs, outputs) for example in self._examples]
-        tolerance = TOLERANCES[file.dtype] if self._tolerance is None else self._tolerance
+        tolerance = file.tolerance if self._tolerance is None else self._tolerance
         if file.dtype == "bfloat16":
             notes.append(
                 "checked on a float32 copy that rounds to bfloat16: ONNX Runtime's CPU provider "
@@ -161,7 +154,7 @@ class Checker:
             outcomes = examine_file(file, cases, self._reference, tolerance, mode)
         except OpgraftError as error:
             named = (b for i, b in self._branches.items() if f"at {cases[i]}," in str(error))
-            message = f"the file does not run {_HOW[kernels]}: {error}"
+            message = f"the file does not run {HOW_IT_RAN[kernels]}: {error}"
             raise WrongFileError(message, branch=next(named, None)) from error
         if failure := outcomes[-1].failure:
             index = len(outcomes) - 1

@@ -1,37 +1,37 @@
-"""Turns the mmcv and mmdeploy nodes in an existing ONNX file into ours. It needs no torch."""
+"""Repairs and speeds up an ONNX file that another tool wrote. It needs no torch."""
 
-import functools
 import hashlib
+import logging
+import tempfile
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
-import onnx.inliner
-import onnx.version_converter
-from onnx import helper
+import onnx_ir as ir
 
-from .._errors import InputError, summary
+from .._errors import InputError, require_choice, require_tolerance
 from .._files import PathLike, external_files, publish, require_distinct, require_file, staging
-from .._native import DOMAIN, DOMAIN_VERSION, library
-from .._onnx import bodies
-from .._onnx.model import (
-    count_by_type,
-    foreign_nodes,
-    graphs,
-    our_functions,
-    our_nodes,
-    read_model,
-    tensors,
-)
-from .._registry import built_in_parts
-from ._replacement import Replacement
+from .._libraries import Libraries, checked_libraries, for_onnxruntime
+from .._onnx.bodies import least_opset
+from .._onnx.model import all_nodes, read_model, tensors
+from .._onnx.quantized import is_quantized
+from .._registry import find
+from ..runtime._checking.skeleton import read_without_weights, without_local_functions
+from . import _precision, _save
+from ._comparison import compare
+from ._foreign import Replaced, mark_foreign_nodes, replace_foreign_nodes
+from ._opsets import opset_of, raised
+from ._passes import rewrite as apply_rules
+from ._passes import rules_for
+from ._replacement import OpsetTooOldError
+from ._report import Check, Finding, summarized
 
-_OLD_DOMAIN = "mmcv"
-_OLD_DOMAINS = (_OLD_DOMAIN, "mmdeploy", "")  # mmcv before 1.3.12 wrote no domain
-_LEAST_OPSET = 9
 _CHUNK_BYTES = 1 << 24
+
+_log = logging.getLogger("opgraft")
 
 
 @dataclass(frozen=True)
@@ -39,90 +39,34 @@ class ConvertReport:
     path: Path
     opset: int
     converted: dict[str, int]
-    """How many nodes of each old type became ours."""
+    """How many custom nodes of each type were replaced."""
     notes: list[str]
+    rewrites: list[Finding] = field(default_factory=list)
+    near_misses: list[Finding] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    nodes: dict[str, int] = field(default_factory=dict)
+    """How many opgraft nodes of each type the new file has."""
 
     def __str__(self) -> str:
-        nodes = ", ".join(f"{count} {kind}" for kind, count in self.converted.items())
-        lines = [f"{self.path}: opset {self.opset}, converted {nodes or 'nothing'}"]
+        old, new = (
+            ", ".join(f"{count} {kind}" for kind, count in counts.items())
+            for counts in (self.converted, self.nodes)
+        )
+        lines = [f"{self.path}: opset {self.opset}, {new or 'no opgraft nodes'}"]
+        lines += [f"  converted {old}"] if old else []
+        lines += [f"  rewrote {line}" for line in summarized(self.rewrites)]
+        lines += [f"  left {line}" for line in summarized(self.near_misses)]
+        lines += [f"  checked with {check}" for check in self.checks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
-@functools.cache
-def _converters() -> dict[str, Callable[[Replacement], list[str]]]:
-    return {
-        name: each for part in built_in_parts("foreign") for name, each in part.CONVERTERS.items()
-    }
+def _our_nodes(nodes: Any) -> dict[str, int]:
+    return dict(Counter(node.op_type for node in nodes if find(node.domain, node.op_type)))
 
 
-def _is_convertible(node: onnx.NodeProto) -> bool:
-    return node.domain in _OLD_DOMAINS and node.op_type in _converters()
-
-
-def _refuse_unknown_nodes(model: onnx.ModelProto, source: Path) -> None:
-    """One inside a function is not converted either."""
-    in_functions = [node for function in model.functions for node in function.node]
-    if unknown := [n for n in foreign_nodes(model) if not _is_convertible(n) or n in in_functions]:
-        raise InputError(
-            f"{source} has nodes that opgraft cannot convert: {count_by_type(unknown)}; nothing "
-            "was written"
-        )
-
-
-def _replace_nodes(model: onnx.ModelProto, opset: int) -> list[str]:
-    """Gives the converters' notes."""
-    notes = []
-    for graph in reversed(list(graphs(model.graph))):
-        nodes = []
-        for node in graph.node:
-            if _is_convertible(node):
-                new = Replacement(node)
-                nodes += new.nodes(_converters()[node.op_type](new))
-                notes.append(new.note)
-            else:
-                nodes.append(node)
-        del graph.node[:]
-        graph.node.extend(nodes)
-    kept = [each for each in model.opset_import if each.domain not in ("mmcv", "mmdeploy", DOMAIN)]
-    del model.opset_import[:]
-    model.opset_import.extend([*kept, helper.make_opsetid(DOMAIN, DOMAIN_VERSION)])
-    for op_type in sorted({node.op_type for node in our_nodes(model)} - set(our_functions(model))):
-        model.functions.append(bodies.body(library().onnx_ops[op_type], opset))
-    return list(dict.fromkeys(filter(None, notes)))
-
-
-def _raise_opset(model: onnx.ModelProto, source: Path) -> tuple[onnx.ModelProto, int]:
-    """To what the bodies need."""
-    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
-    if opset < _LEAST_OPSET:
-        raise InputError(f"{source} is in opset {opset}; converting needs {_LEAST_OPSET} or later")
-    if all(each.domain != _OLD_DOMAIN for each in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_OLD_DOMAIN, 1))
-    if opset < (least := bodies.least_opset("float32")):
-        try:
-            if model.functions:  # the version converter would drop them
-                model = onnx.inliner.inline_local_functions(model)
-            model, opset = onnx.version_converter.convert_version(model, least), least
-        except (
-            RuntimeError,
-            onnx.version_converter.ConvertError,
-            onnx.shape_inference.InferenceError,
-        ) as error:
-            raise InputError(
-                f"cannot raise {source} from opset {opset} to {least}: {summary(error)}"
-            ) from error
-    if model.ir_version < 4:  # weights had to be inputs too
-        weights = {tensor.name for tensor in model.graph.initializer}
-        inputs = [value for value in model.graph.input if value.name not in weights]
-        del model.graph.input[:]
-        model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, bodies.LEAST_IR_VERSION)
-    return model, opset
-
-
-def _copy_weights(model: onnx.ModelProto, source: Path, folder: Path, target: Path) -> None:
+def _copy(source: Path, folder: Path, target: Path, near_misses: list[Finding]) -> ConvertReport:
     """Each file of external weights goes beside `target`, named after its content."""
-    names: dict[str, str] = {}
+    model, names = read_model(source), dict[str, str]()
     for entry in (e for t in tensors(model) for e in t.external_data if e.key == "location"):
         if entry.value not in names:
             digest, copy = hashlib.sha256(), folder / f"{target.name}.weights"
@@ -133,30 +77,99 @@ def _copy_weights(model: onnx.ModelProto, source: Path, folder: Path, target: Pa
             names[entry.value] = f"{target.stem}.{digest.hexdigest()[:16]}.data"
             publish(copy, target.with_name(names[entry.value]))
         entry.value = names[entry.value]
+    (folder / target.name).write_bytes(model.SerializeToString())
+    publish(folder / target.name, target)
+    notes, nodes = ["there was nothing to change, so this is a copy"], _our_nodes(all_nodes(model))
+    return ConvertReport(target, opset_of(model), {}, notes, [], near_misses, [], nodes)
 
 
-def convert_onnx(source: PathLike, path: PathLike) -> ConvertReport:
-    """Writes a copy of `source` in which mmcv's and mmdeploy's nodes are ours.
+def _repaired(
+    proto: onnx.ModelProto, opset: int, source: Path, scratch: Path
+) -> tuple[ir.Model, Replaced]:
+    _log.info("Reading the graph")
+    proto = raised(proto, opset, source)
+    try:
+        return (model := _save.load(proto, scratch)), replace_foreign_nodes(model)
+    except OpsetTooOldError as error:
+        return _repaired(proto, error.opset, source, scratch)
 
-    If any custom nodes cannot be converted, one error lists them all and nothing is written.
+
+def _narrow(model: ir.Model, precision: str, source: Path) -> bool:
+    """Says whether that changed the model."""
+    if present := _precision.narrow_type_of(model):
+        if present != precision:
+            raise InputError(
+                f"{source} computes in {present} already; convert its float32 original"
+            )
+        return False
+    _precision.convert(model, precision)
+    _precision.widen_what_cuda_lacks(model)
+    return _precision.narrow_type_of(model) is not None
+
+
+def convert_onnx(
+    source: PathLike,
+    path: PathLike,
+    *,
+    rewrite: bool = True,
+    precision: str | None = None,
+    verify: bool = True,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    tolerance: float | None = None,
+    libraries: Libraries = (),
+) -> ConvertReport:
+    """Writes a copy of `source` that loads anywhere, and runs our kernels where they are loaded.
+
+    The custom nodes of mmcv, mmdeploy and TensorRT's plugins become ours or standard ones. If any
+    cannot, one error lists them all. `rewrite` also finds our operators among the standard nodes.
+    `precision` is "fp16" or "bf16", as for `to_onnx`.
+
+    With `verify`, the new file is run against the original where ONNX Runtime can run that, with
+    `libraries` for its custom nodes. `inputs` has arrays by name, and the rest are random, in their
+    `shapes` or guessed ones. `path` is replaced only when everything has passed.
     """
-    old, target = require_file(source), Path(path)
-    require_distinct(old, target)
-    model = read_model(old)
-    for weights in external_files(old, tensors(model)):
-        require_distinct(weights, target)
-    _refuse_unknown_nodes(model, old)
-    found = [node for graph in graphs(model.graph) for node in graph.node if _is_convertible(node)]
-    converted = Counter(node.op_type for node in found)
-    for node in found:  # the version converter passes over other domains
-        node.domain = _OLD_DOMAIN
-    notes = []
-    if found:
-        model, opset = _raise_opset(model, old)
-        notes = _replace_nodes(model, opset)
-    with staging(target) as folder:
-        _copy_weights(model, old, folder, target)
-        (folder / target.name).write_bytes(model.SerializeToString())
+    require_choice("precision", precision, (None, *_precision.PRECISIONS))
+    require_tolerance(tolerance)
+    old, target, named = require_file(source), Path(path), checked_libraries(libraries)
+    weights = external_files(old, tensors(read_model(old)))
+    for each in (old, *weights, *named):
+        require_distinct(each, target)
+    with staging(target) as folder, tempfile.TemporaryDirectory(dir=folder) as temporary:
+        scratch = Path(temporary)
+        proto = read_without_weights(old, scratch)
+        is_foreign = mark_foreign_nodes(proto, old)
+        rules = rules_for({node.op_type for node in all_nodes(proto)}) if rewrite else []
+        if precision and is_quantized(proto):
+            raise InputError(f"{old} is quantised, so it cannot become {precision}")
+        if not (is_foreign or rules or precision):
+            return _copy(old, folder, target, [])
+
+        opset = least_opset("bfloat16" if precision == "bf16" else "float32")
+        model, replaced = _repaired(without_local_functions(proto), opset, old, scratch)
+        repaired = scratch / "repaired.onnx" if is_foreign else None
+        if repaired and verify:
+            ir.save(model, repaired, format="protobuf")
+        if rewrite:
+            rules = rules_for({node.op_type for node in model.graph.all_nodes()})
+        rewrites, near_misses = apply_rules(model, replaced.shapes, rules)
+        narrowed = precision is not None and _narrow(model, precision, old)
+        if not (is_foreign or rewrites or narrowed):
+            return _copy(old, folder, target, near_misses)
+
+        _log.info("Writing the file")
+        new_weights = _save.save(model, folder / target.name, external=bool(weights))
+        report = ConvertReport(
+            *(target, model.opset_imports[""], replaced.converted, replaced.notes),
+            *(rewrites, near_misses, [], _our_nodes(model.graph.all_nodes())),
+        )
+        del model, replaced
+        checks, notes = list[Check](), ["not checked"]
+        if verify:
+            original = None if is_foreign and not for_onnxruntime(named) else old
+            files = folder / target.name, original, repaired, scratch
+            checks, notes = compare(*files, inputs or {}, shapes or {}, tolerance, named)
+        if new_weights:
+            publish(new_weights, target.with_name(new_weights.name))
         publish(folder / target.name, target)
-    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    return ConvertReport(target, opset, dict(converted), notes)
+    return replace(report, checks=checks, notes=report.notes + notes)

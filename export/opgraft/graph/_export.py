@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InputError, require_choice, require_module
+from .._errors import InputError, require_choice, require_module, require_tolerance
 from .._files import PathLike, publish, require_distinct, staging
 from .._libraries import Libraries, checked_libraries
 from .._registry import advice_on_exporting
@@ -69,8 +69,7 @@ def to_onnx(
 
     _check_names(input_names, output_names)
     require_choice("precision", precision, (None, "fp16", "bf16"))
-    if tolerance is not None and not 0 <= tolerance < float("inf"):
-        raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
+    require_tolerance(tolerance)
     if verify:
         onnxruntime()
     target, named = Path(path), checked_libraries(libraries)

@@ -22,10 +22,13 @@ from .._registry import find
 from .._torch.binding import DEFINED
 from .._torch.calls import as_result, dtype_name, flat_inputs, node_inputs, symbolic_plan
 from .._torch.exporting import quiet_torch, sizes_of_one_stay_dynamic
-from . import _precision
+from . import _passes, _precision
 from ._diagnosis import refuse_conversion
+from ._passes._shapes import Shapes
+from ._report import Finding
 from ._respelling import respell
 
+_FX_NODE = "pkg.torch.onnx.fx_node"  # a node's metadata, which names the call that it came from
 _SOME_SIZE = 7  # for tracing a body, in place of a size that depends on data
 
 
@@ -164,8 +167,26 @@ def _restore_lost_constants(model: ir.Model) -> None:
                 graph.register_initializer(value)
 
 
-def lower(program: ExportedProgram, options: Options) -> ir.Model:
-    """Consumes a program from `functional`."""
+def _rewrite_onnx(
+    model: ir.Model, only: Collection[str] | None, translated: Collection[Any]
+) -> tuple[list[Finding], list[Finding]]:
+    """Nodes that the user's own translations made are left as they are."""
+    targets = [f"target=torch.ops.{each}" for each in translated]
+    nodes = list(model.graph.all_nodes())
+    theirs = {
+        node.op_type
+        for node in nodes
+        if any(target in node.metadata_props.get(_FX_NODE, "") for target in targets)
+    }
+    rules = _passes.rules_for({node.op_type for node in nodes} - theirs)
+    rules = [rule for rule in rules if only is None or rule.NAME in only]
+    return _passes.rewrite(model, Shapes(model), rules) if rules else ([], [])
+
+
+def lower(
+    program: ExportedProgram, options: Options, rules: Collection[str] | None
+) -> tuple[ir.Model, list[Finding], list[Finding]]:
+    """Consumes a program from `functional`. Also gives what the rules for ONNX graphs found."""
     input_names, output_names = options.input_names, options.output_names
     opset = _choose_opset(program, options.opset, options.precision)
     ours = _stand_in_for_ours(program, opset, options.custom_translation_table)
@@ -197,16 +218,17 @@ def lower(program: ExportedProgram, options: Options) -> ir.Model:
     if model.opset_imports[""] != opset:
         raise InputError(f"torch.onnx cannot write this model in opset {opset}")
 
-    if options.precision:
-        _precision.convert(model, options.precision)
-    _precision.widen_what_cuda_lacks(model)
-
-    # Bodies are attached last, since the exporter's optimiser would inline them.
+    # Bodies are attached only now, since the exporter's optimiser would inline them.
     used = {node.op_identifier() for node in model.graph.all_nodes()}
     for function in map(ir.serde.deserialize_function, ours.functions()):
         if function.identifier() in used:
             model.functions[function.identifier()] = function
+    rewrites, near_misses = _rewrite_onnx(model, rules, options.custom_translation_table)
+    if options.precision:
+        _precision.convert(model, options.precision)
+    _precision.widen_what_cuda_lacks(model)
+
     model.metadata_props.update(ours.metadata())
     model.ir_version = max(model.ir_version, bodies.LEAST_IR_VERSION)
     _tidy_nodes(model)
-    return model
+    return model, rewrites, near_misses

@@ -67,7 +67,7 @@ def _precision_of(node: ir.Node) -> str:
     )
 
 
-def _coordinates_of(node: ir.Node) -> list[int]:
+def coordinates_of(node: ir.Node) -> list[int]:
     if op := find(node.domain, node.op_type):
         return [i for i in range(len(node.inputs)) if op.input(i).coordinates]
     to_integer = node.op_type == "Cast" and not (node.outputs[0].dtype or FLOAT).is_floating_point()
@@ -100,10 +100,10 @@ def _type_groups(node: ir.Node, opset: int, narrow: ir.DataType) -> tuple[list[i
     return floats(node.inputs, inputs), floats(node.outputs, outputs)
 
 
-def _leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
+def leading_to_coordinates(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
-        positions = _coordinates_of(node)
+        positions = coordinates_of(node)
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == FLOAT and (node in found or index in positions):
                 producer = value.producer()
@@ -125,16 +125,21 @@ def _adds_a_large_constant(node: ir.Node) -> bool:
     )
 
 
+def leading_to_a_layer(graph: ir.Graph) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if _precision_of(node) == "narrow" or (node in found and node.op_type != "Shape"):
+            found.update(node.predecessors())
+    return found
+
+
 def _exact_arithmetic(graph: ir.Graph) -> set[ir.Node]:
     """That which adds large constants, and all that no convolution or product comes after.
 
     The last is where boxes and scores are decoded. It is little work, and nothing that follows
     would round it anyway.
     """
-    before_a_layer: set[ir.Node] = set()
-    for node in reversed(graph):
-        if _precision_of(node) == "narrow" or (node in before_a_layer and node.op_type != "Shape"):
-            before_a_layer.update(node.predecessors())
+    before_a_layer = leading_to_a_layer(graph)
     return {
         node
         for node in graph
@@ -202,10 +207,19 @@ class _Converter:
         self.born_narrow.add(wide)
 
 
+def narrow_type_of(model: ir.Model) -> str | None:
+    """The 16-bit type that a layer computes in. One that CUDA lacks is followed by a cast to it."""
+    layers = [node for node in model.graph if _precision_of(node) == "narrow"]
+    casts = [each for layer in layers for each in layer.successors() if each.op_type == "Cast"]
+    found = {node.outputs[0].dtype for node in layers}
+    found |= {node.outputs[0].dtype for node in casts} & {BFLOAT16}
+    return next((name for name, dtype in PRECISIONS.items() if dtype in found), None)
+
+
 def convert(model: ir.Model, precision: str) -> None:
     graph, narrow = model.graph, PRECISIONS[precision]
     converter = _Converter(graph, narrow)
-    exact = _leading_to_coordinates(graph) | _exact_arithmetic(graph)
+    exact = leading_to_coordinates(graph) | _exact_arithmetic(graph)
     for node in list(graph):
         inputs, outputs = _type_groups(node, model.opset_imports[""], narrow)
         values = {index: value for index in inputs if (value := node.inputs[index]) is not None}

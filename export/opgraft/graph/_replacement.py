@@ -1,88 +1,99 @@
 """The nodes that stand for one foreign node.
 
 An operator's `foreign` module has `CONVERTERS`, by the foreign node's type. Each is given a
-`Replacement`, adds nodes to it, and gives the values of the old node's outputs.
+`Replacement`, adds nodes to it, and gives the values of the old node's outputs. An attribute that
+it neither reads nor ignores by name is refused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
 from .._errors import InputError
-from .._native import DOMAIN, library
-from .._onnx import bodies
-from .._onnx.inline import expand
-from .._onnx.scripts import standalone
+from ._passes._builder import Builder
+from ._passes._shapes import Shapes
+from ._report import Miss
+
+_TENSORRT_ATTRIBUTES = ("plugin_version", "plugin_namespace")
 
 
-class Replacement:
-    """A value is its name in the graph."""
+class OpsetTooOldError(Exception):
+    """The conversion has to start again, from a later opset."""
 
-    def __init__(self, old: onnx.NodeProto) -> None:
-        self.attrs = {attr.name: helper.get_attribute_value(attr) for attr in old.attribute}
-        self.note = ""  # what the user should know of the change
-        self._old, self._name = old, old.name or old.output[0]
-        self._nodes: list[onnx.NodeProto] = []
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+
+
+class Replacement(Builder):
+    def __init__(self, model: ir.Model, shapes: Shapes, old: ir.Node) -> None:
+        super().__init__(model, shapes, old, "converted")
+        self.notes: list[str] = []  # what the user should know of the change
+        self._name = old.name or old.outputs[0].name
+        self._unread = set(old.attributes).difference(_TENSORRT_ATTRIBUTES)
 
     def refuse(self, reason: str) -> InputError:
-        return InputError(f"cannot convert {self._name} ({self._old.op_type}): {reason}")
+        return InputError(f"cannot convert {self._name} ({self.old.op_type}): {reason}")
 
-    def optional(self, index: int) -> str:
-        """Empty if the old node lacks that input."""
-        return "".join(self._old.input[index : index + 1])
+    def required(self, *what: str) -> list[ir.Value]:
+        given = self.inputs(len(what))
+        if None in given:
+            raise self.refuse(f"it lacks {what[given.index(None)]}")
+        return given
 
-    def required(self, *what: str) -> list[str]:
-        for index, name in enumerate(what):
-            if not self.optional(index):
-                raise self.refuse(f"it lacks {name}")
-        return self._old.input[: len(what)]
+    def ignore(self, *names: str) -> None:
+        """These attributes do not change the node's results."""
+        self._unread.difference_update(names)
 
-    def numbers(self, name: str, default: float, count: int) -> list[Any]:
-        """An attribute as a list. Exporters wrote one number or several."""
-        given = self.attrs.get(name, default)
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """With no default, the node has to have it."""
+        self._unread.discard(name)
+        if name in self.old.attributes:
+            value = self.old.attributes[name].value
+            return list(value) if isinstance(value, tuple | list) else value
+        if default is None:
+            raise self.refuse(f"it lacks the attribute {name}")
+        return default
+
+    def numbers(self, name: str, default: float | type, count: int) -> list[Any]:
+        """Exporters wrote one number or several. A type as the default makes it required."""
+        kind = default if isinstance(default, type) else type(default)
+        given = self.attribute(name, None if default is kind else default)
         values = given if isinstance(given, list) else [given]
-        if len(values) not in (1, count) or not all(
-            isinstance(v, type(default) | int) for v in values
-        ):
+        if len(values) not in (1, count) or not all(isinstance(v, (kind, int)) for v in values):
             raise self.refuse(f"its attribute {name} is {given!r}")
-        return values * (count // len(values))
+        return [kind(value) for value in values] * (count // len(values))
 
-    def number(self, name: str, default: float) -> Any:
+    def number(self, name: str, default: float | type) -> Any:
         return self.numbers(name, default, 1)[0]
 
-    def _node(
-        self, op_type: str, inputs: Sequence[str], outputs: int, **attrs: Any
-    ) -> onnx.NodeProto:
-        name = f"{self._old.output[0]}/converted/{len(self._nodes)}"
-        results = [f"{name}/output_{index}" for index in range(outputs)]
-        return helper.make_node(op_type, inputs, results, name, **attrs)
+    def choice(self, name: str, default: int, choices: Sequence[str]) -> str:
+        """For an attribute that numbers them."""
+        if not 0 <= (index := self.number(name, default)) < len(choices):
+            raise self.refuse(f"its attribute {name} is {index}")
+        return choices[int(index)]
 
-    def results(self, script: Any, *inputs: str, **attrs: Any) -> list[str]:
-        """Adds the nodes of an onnxscript function."""
-        function = standalone(script)
-        call = self._node(function.name, inputs, len(function.output), **attrs)
-        self._nodes += expand(call, function)
-        return list(call.output)
+    def _as_declared(self, old: ir.Value, new: ir.Value) -> ir.Value:
+        """Clients read an output in its declared dtype. A declared shape is often a stand-in."""
+        sizes, declared = self.shapes.dims(new), old.shape
+        if sizes is not None and declared is not None:
+            pairs = zip(sizes, declared, strict=False)
+            if len(sizes) != len(declared) or any(isinstance(d, int) and s != d for s, d in pairs):
+                old.shape = ir.Shape([size.constant for size in sizes])
+        return self.cast(new, old.dtype) if old.dtype else new
 
-    def result(self, script: Any, *inputs: str, **attrs: Any) -> str:
-        return self.results(script, *inputs, **attrs)[0]
-
-    def ours(self, name: str, *inputs: str, **attrs: Any) -> list[str]:
-        """Adds one of our nodes, which takes the old node's name."""
-        op = library().ops[name]
-        settings = bodies.node_attributes(op, op.attr_values(attrs))
-        node = self._node(op.node_types[0], inputs, len(op.outputs), domain=DOMAIN, **settings)
-        node.name = self._name
-        self._nodes.append(node)
-        return list(node.output)
-
-    def nodes(self, results: list[str]) -> list[onnx.NodeProto]:
-        if len(self._old.output) > len(results):
-            raise self.refuse(f"it has {len(self._old.output)} outputs, and not {len(results)}")
-        names = {new: old for new, old in zip(results, self._old.output, strict=False) if old}
-        for node in self._nodes:
-            for values in (node.input, node.output):
-                values[:] = [names.get(name, name) for name in values]
-        return self._nodes
+    def convert(self, converter: Callable[["Replacement"], Sequence[ir.Value]]) -> None:
+        old = self.old
+        try:
+            results = converter(self)
+        except Miss as miss:
+            raise self.refuse(str(miss)) from miss
+        if self._unread:
+            raise self.refuse(f"opgraft does not know its attribute {min(self._unread)}")
+        if len(old.outputs) > len(results):
+            raise self.refuse(f"it has {len(old.outputs)} outputs, and not {len(results)}")
+        for output, result in zip(old.outputs, results, strict=False):
+            if output.name:
+                self.replace(output, self._as_declared(output, result))
+        assert old.graph is not None
+        old.graph.remove(old, safe=True)

@@ -3,9 +3,24 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._onnx.compare import mention_flips
 from .._onnx.tensors import spell
+
+if TYPE_CHECKING:
+    from ..runtime._checking.examining import Case, Failure
+
+HOW_IT_RAN = {"none": "on stock ONNX Runtime", "all": "with our kernels"}
+
+
+def describe_failure(failure: "Failure", kernels: str, case: "Case") -> str:
+    if failure.overflows:
+        return f'{failure.tensor} {failure.how}; use precision="bf16", or rescale it'
+    message = f"output {failure.output} {failure.reason}, {HOW_IT_RAN[kernels]} at {case}"
+    if failure.tensor:
+        message += f"; the first difference is that {failure.tensor} {failure.how}"
+    return message
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,11 @@ class Finding:
         return f"{self.rule} in {self.module or 'the model'}: {self.detail}"
 
 
-def _summarized(findings: list[Finding]) -> list[str]:
+class Miss(Exception):
+    """Why a rule leaves a place alone. The rule's driver makes a `Finding` of it."""
+
+
+def summarized(findings: list[Finding]) -> list[str]:
     """One line for all that differ only in their module."""
     groups = defaultdict(list)
     for finding in findings:
@@ -75,7 +94,7 @@ class ExportReport:
         lines = [f"{self.path}: opset {self.opset}, {nodes or 'no opgraft nodes'}"]
         if self.weights_path:
             lines.append(f"  weights are in {self.weights_path}")
-        lines += [f"  rewrote {line}" for line in _summarized(self.rewrites)]
-        lines += [f"  left {line}" for line in _summarized(self.near_misses)]
+        lines += [f"  rewrote {line}" for line in summarized(self.rewrites)]
+        lines += [f"  left {line}" for line in summarized(self.near_misses)]
         lines += [f"  checked with {check}" for check in self.checks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])

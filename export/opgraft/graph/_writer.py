@@ -73,7 +73,9 @@ class Writer:
         rewrites, near_misses = rewrite(program, rules, kept) if rewriting else ([], [])
         rewritten = by_module(program, rewrites)
         _log.info("Converting to ONNX")
-        model = lower(program, self.options)
+        model, later, later_misses = lower(program, self.options, rules)
+        rewrites, near_misses = rewrites + later, near_misses + later_misses
+        rewritten += [(finding.module, str(finding)) for finding in later]
         shapes = [list(getattr(leaf, "shape", ())) for leaf in captured.fed(captured.leaves())]
         model.metadata_props[EXAMPLE_SHAPES] = json.dumps(shapes)
         if isinstance(captured.reference, LibraryModel):

@@ -27,7 +27,8 @@ from .._libraries import Libraries, checked_libraries, for_tensorrt
 from .._onnx.bodies import use_bodies_for_rtx
 from .._onnx.compare import mention_flips
 from .._onnx.inline import drop_bodies, inline
-from .._onnx.model import interface, metadata_of, our_nodes, read_model, tensors
+from .._onnx.model import interface, our_nodes, read_model, tensors
+from .._onnx.quantized import metadata_with_error
 from . import _cuda, _network, _rtx, _tensorrt
 from ._engine_check import EngineCheck, Outcome
 from ._engine_metadata import network_name
@@ -218,7 +219,7 @@ def build_engine(
     with staging(target) as folder:
         _log.info("Parsing %s", source)
         network, parser = _network.parse(chosen, builder, model, source)
-        name, left_out = network_name(metadata_of(model))
+        name, left_out = network_name(metadata_with_error(model))
         notes += left_out
         if name:
             network.name = name

@@ -50,7 +50,7 @@ def rebuilt(
     return load(target, device=like.device, libraries=skeleton.libraries)
 
 
-def _safe_divisors(model: onnx.ModelProto) -> Values:
+def safe_divisors(model: onnx.ModelProto) -> Values:
     """Ones for each integer input that leads to a divisor.
 
     Random integers include 0, and ONNX Runtime 1.24 aborts on an integer division by it.
@@ -68,7 +68,7 @@ def _safe_divisors(model: onnx.ModelProto) -> Values:
     }
 
 
-def _case(reference: Runner, feeds: Arrays) -> Case:
+def case_of(reference: Runner, feeds: Arrays) -> Case:
     case = Case(feeds, run_as(reference, feeds))
     for name, array in case.want.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
@@ -85,15 +85,15 @@ class EngineCheck:
         """Raises OpgraftError if the file gives nothing to compare with."""
         _log.info("Running %s on the CPU, for the check", source)
         self._source = file = File(source, scratch, libraries)
-        self._tolerance = TOLERANCES["tf32" if tf32 and file.dtype == "float32" else file.dtype]
-        inputs, ones = interface(file.skeleton.model)[0], _safe_divisors(file.skeleton.model)
+        self._tolerance = max(file.tolerance, TOLERANCES["tf32"] if tf32 else 0)
+        inputs, ones = interface(file.skeleton.model)[0], safe_divisors(file.skeleton.model)
         values = {size: {**ones, **sizes} for size, sizes in profile.values_by_size(inputs).items()}
         reference = file.as_reference.start()
         self._cases: list[Case] = []
         self.notes: list[str] = []
         for sample in samples(inputs, {}, {}, profile.shapes_by_size(), _SIZES, values):
             try:
-                self._cases.append(_case(reference, sample.feeds))
+                self._cases.append(case_of(reference, sample.feeds))
             except OpgraftError as error:
                 if not self._cases:
                     raise

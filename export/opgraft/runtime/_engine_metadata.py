@@ -1,4 +1,4 @@
-"""An engine keeps a file's class names and preparation in its network's name.
+"""An engine keeps a file's class names, preparation and INT8 error in its network's name.
 
 That is the only text of ours that TensorRT stores, and the engine stays a plain plan.
 """
@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Mapping
 
 from .._onnx.pictures import CLASS_NAMES, PREPARATION
+from .._onnx.quantized import INT8_ERROR
 
 _PREFIX = "opgraft:"
 _LONGEST_NAME = 4095  # TensorRT's limit
@@ -20,7 +21,7 @@ def _packed(metadata: Mapping[str, str]) -> str:
 
 def network_name(metadata: Mapping[str, str]) -> tuple[str, list[str]]:
     """Gives the name, which is empty if there is nothing to keep, and notes on what is left out."""
-    kept = {key: metadata[key] for key in (PREPARATION, CLASS_NAMES) if key in metadata}
+    kept = {key: metadata[key] for key in (PREPARATION, CLASS_NAMES, INT8_ERROR) if key in metadata}
     notes = []
     for key in (CLASS_NAMES, PREPARATION):
         if key in kept and len(_packed(kept)) > _LONGEST_NAME:

@@ -18,6 +18,7 @@ from .._libraries import for_onnxruntime
 from .._onnx.inline import inline
 from .._onnx.model import count_by_type, foreign_nodes, interface, metadata_of, read_model
 from .._onnx.old_bodies import mend_old_bodies
+from .._onnx.quantized import is_quantized
 from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
 from ._placement import bodies, onnxruntime_libraries, place
@@ -114,6 +115,8 @@ class OnnxRunner(Runner):
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
+        if is_quantized(model):  # without VNNI, the faster INT8 kernels overflow in their sums
+            options.add_session_config_entry("session.x64quantprecision", "1")
         mended = mend_old_bodies(model, ort.__version__)
         as_bodies = bodies(self.nodes)
         content: str | bytes = str(source)

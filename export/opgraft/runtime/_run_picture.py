@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -46,6 +47,29 @@ def _size_for(runner: Runner, dims: Sequence[int | str], picture: Image.Image, p
     return (width, height) if pads and crosswise and allowed else (height, width)
 
 
+def picture_as_input(
+    runner: Runner, picture: Image.Image, size: Size | None = None
+) -> tuple[dict[str, Any], Size]:
+    """The model's input by name, and the height and width that the picture takes up in it."""
+    if (preparation := preparation_in(runner.metadata)) is None:
+        raise InputError(
+            "the model does not record how a picture is prepared; export it through "
+            "opgraft.deployable or from a config, and build any engine with opgraft, or give an "
+            "array"
+        )
+    if len(runner.inputs) != 1 or len(dims := runner.inputs[0].shape or ()) != 4:
+        inputs = "; ".join(map(str, runner.inputs))
+        raise InputError(f"expected a model with one input of shape [B, 3, H, W], got {inputs}")
+    info = runner.inputs[0]
+    size = size or _size_for(runner, dims[2:], picture, preparation.fit == "pad")
+    least_batch = profile[0][0] if (profile := _profile(runner)) else 1
+    shape = (dims[0] if isinstance(dims[0], int) else max(least_batch, 1), 3, *size)
+    check_shape(info, shape)
+    prepared = prepare_picture(picture, preparation, size)
+    images = np.ascontiguousarray(np.broadcast_to(prepared.array, shape), info.dtype)
+    return {info.name: images}, prepared.filled
+
+
 def run_picture(
     runner: Runner,
     picture: PathLike | Image.Image,
@@ -60,24 +84,8 @@ def run_picture(
     """
     if not 0 <= score_threshold <= 1:
         raise InputError(f"expected a score threshold from 0 to 1, got {score_threshold}")
-    if (preparation := preparation_in(runner.metadata)) is None:
-        raise InputError(
-            "the model does not record how a picture is prepared; export it through "
-            "opgraft.deployable or from a config, and build any engine with opgraft, or give an "
-            "array"
-        )
-    if len(runner.inputs) != 1 or len(dims := runner.inputs[0].shape or ()) != 4:
-        inputs = "; ".join(map(str, runner.inputs))
-        raise InputError(f"expected a model with one input of shape [B, 3, H, W], got {inputs}")
-    require_known_outputs([info.name for info in runner.outputs])
-    names, info = class_names_in(runner.metadata) or (), runner.inputs[0]
     picture = as_viewed(picture) if isinstance(picture, Image.Image) else read_picture(picture)
-
-    size = size or _size_for(runner, dims[2:], picture, preparation.fit == "pad")
-    least_batch = profile[0][0] if (profile := _profile(runner)) else 1
-    shape = (dims[0] if isinstance(dims[0], int) else max(least_batch, 1), 3, *size)
-    check_shape(info, shape)
-    prepared = prepare_picture(picture, preparation, size)
-    images = np.ascontiguousarray(np.broadcast_to(prepared.array, shape), info.dtype)
-    outputs = runner.run({info.name: images})
-    return in_picture(outputs, picture, prepared.filled, names, score_threshold)
+    feeds, filled = picture_as_input(runner, picture, size)
+    require_known_outputs([info.name for info in runner.outputs])
+    names = class_names_in(runner.metadata) or ()
+    return in_picture(runner.run(feeds), picture, filled, names, score_threshold)

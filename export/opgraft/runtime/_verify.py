@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InputError, OpgraftError
+from .._errors import InputError, OpgraftError, require_tolerance
 from .._files import require_file
 from .._libraries import Libraries, checked_libraries
 from .._onnx.compare import TOLERANCES, first_difference, mention_flips
 from .._onnx.model import interface, rewrites_in
+from .._onnx.quantized import int8_tolerance
 from .._onnx.tensors import TensorInfo, spell
 from ._arrays import restore_bfloat16
 from ._build import build_engine
@@ -88,7 +89,7 @@ class _OnnxSubject:
     def __init__(self, file: File, device: str, kernels: str) -> None:
         self.file: File | None = file
         self._file, self._gpu, self._kernels = file, onnx_device(device), kernels
-        self.dtype, self.notes = file.dtype, []
+        self.tolerance, self.notes = file.tolerance, []
         self.inputs, self.outputs = interface(file.skeleton.model)
         self.shapes: Mapping[str, Shapes] = {"usual": example_shapes(file.skeleton.model)}
         self.values: Mapping[str, Any] = {}
@@ -110,7 +111,8 @@ class _EngineSubject:
         runner = load(path, device=device, libraries=libraries)
         assert isinstance(runner, EngineRunner)
         self.file, self._runner, self.notes = source, runner, list[str]()
-        self.dtype = source.dtype if source and source.dtype != "float32" else "tf32"
+        own = int8_tolerance(runner.metadata), TOLERANCES["tf32"]
+        self.tolerance = max(source.tolerance if source else 0, *own)
         self.inputs, self.outputs = runner.inputs, runner.outputs
         self.shapes: Mapping[str, Shapes] = runner.profile_by_size()
         self.values: Mapping[str, Any] = runner.values_by_size()
@@ -202,8 +204,7 @@ def verify(
     is_engine = engine_backend(require_file(path))
     if is_engine and reference is None:
         raise InputError("an engine needs --reference: its ONNX file, or saved outputs")
-    if tolerance is not None and not 0 <= tolerance < np.inf:
-        raise InputError(f"expected tolerance to be finite and at least 0, got {tolerance}")
+    require_tolerance(tolerance)
     reference, named = require_file(reference or path), checked_libraries(libraries)
     is_saved = reference.suffix.lower() == ".npz"
 
@@ -215,7 +216,7 @@ def verify(
             if is_engine
             else _OnnxSubject(read(path), device, kernels)
         )
-        tolerance = TOLERANCES[subject.dtype] if tolerance is None else tolerance
+        tolerance = subject.tolerance if tolerance is None else tolerance
         against = f"the bodies of {reference} on stock ONNX Runtime" if source else str(reference)
         report = VerifyReport(path, against, tolerance, notes=subject.notes)
         if source:

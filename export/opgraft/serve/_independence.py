@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from .._errors import OpgraftError
 from .._onnx.compare import TOLERANCES, difference
 from .._onnx.model import read_model
-from ..runtime._checking.rounding import narrowest
+from .._onnx.quantized import int8_tolerance
+from ..runtime._checking.rounding import tolerance_for
 from ..runtime._onnx_runner import OnnxRunner
 from ..runtime._runner import Runner
 from ._batches import run_joined
@@ -70,7 +71,7 @@ def _trial(
     largest: int,
     one_for_one: bool,
     counts: set[str],
-    inner_type: str,
+    inner_rounding: float,
 ) -> str:
     """The outputs in `counts` may be the same for all rows, as where each reaches a limit."""
     rows = _unlike_rows(runner, source, usual)
@@ -89,8 +90,8 @@ def _trial(
 
     # Another batch size may take other kernels, which round differently.
     types = [str(info.dtype) for info in [*runner.inputs, *runner.outputs]]
-    types += [inner_type, "float32" if runner.device == "cpu" else "float16"]
-    rounding = max(TOLERANCES.get(name, 0) for name in types)
+    types += ["float32" if runner.device == "cpu" else "float16"]
+    rounding = max(inner_rounding, *(TOLERANCES.get(name, 0) for name in types))
     twins = [run(index, index) for index in range(count)]  # what suppression would merge
     comparisons = [(got, alone[i], rounding) for i, pair in enumerate(twins) for got in pair]
     for index in range(count):
@@ -118,14 +119,14 @@ def why_not_independent(
         if info.shape is not None and not (info.shape and isinstance(info.shape[0], str)):
             return f"{info.name} has no dynamic first axis"
     counts: set[str] = set()
-    inner_type = "float32"
+    inner_rounding = int8_tolerance(runner.metadata)
     if isinstance(runner, OnnxRunner):
         model = read_model(source.path)
         if reason := why_rows_mix(model):
             return reason
-        counts, inner_type = counts_in(model), narrowest(model)
+        counts, inner_rounding = counts_in(model), tolerance_for(model)
         del model
     try:
-        return _trial(runner, source, usual, largest, one_for_one, counts, inner_type)
+        return _trial(runner, source, usual, largest, one_for_one, counts, inner_rounding)
     except OpgraftError as error:
         return f"it cannot run row by row and then joined: {error}"

@@ -1,5 +1,6 @@
 """mmcv's node, as ours."""
 
+from onnx_ir import Value
 from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
@@ -13,12 +14,14 @@ def _filled_like(x: Tensor, value: float) -> Tensor:
     return op.Expand(value, op.Shape(x))
 
 
-def _sync_batch_norm(new: Replacement) -> list[str]:
+def _sync_batch_norm(new: Replacement) -> list[Value]:
     """mmcv writes this node in training mode. A deployed model wants the running statistics."""
     input, mean, var = new.required("an input", "running statistics", "running statistics")
-    weight = new.optional(3) or new.result(_filled_like, mean, value=1.0)
-    bias = new.optional(4) or new.result(_filled_like, mean, value=0.0)
-    new.note = "SyncBatchNorm now uses its running statistics"
+    weight, bias = new.inputs(5)[3:]
+    weight = weight or new.result(_filled_like, mean, value=1.0)
+    bias = bias or new.result(_filled_like, mean, value=0.0)
+    new.ignore("momentum", "group", "group_size", "stats_mode")
+    new.notes.append("SyncBatchNorm now uses its running statistics")
     return new.ours(
         "batch_norm",
         input,

@@ -1,5 +1,6 @@
 """mmcv's node, as ours."""
 
+from onnx_ir import Value
 from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
@@ -13,12 +14,12 @@ def _active(mask: Tensor) -> Tensor:
     return op.Cast(real(mask) > 0.0, to=INT32)
 
 
-def _masked_conv2d(new: Replacement) -> list[str]:
+def _masked_conv2d(new: Replacement) -> list[Value]:
     features, mask, weight = new.required("features", "a mask", "a weight")
     return new.ours(
         "masked_conv2d",
         *(features, new.result(_active, mask), weight),
-        new.optional(3) or new.result(zero_bias, weight),
+        new.inputs(4)[3] or new.result(zero_bias, weight),
         strides=new.numbers("stride", 1, 2),
         pads=new.numbers("padding", 0, 2) * 2,
         dilations=[1, 1],

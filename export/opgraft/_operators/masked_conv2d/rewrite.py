@@ -5,8 +5,17 @@ from torch.fx import Node
 
 from ..._torch.arguments import pair
 from ...graph._rewrites._graph import Graph, Miss, require_dtype
-from ...graph._rewrites._layout import MOVES
-from ...graph._rewrites._nodes import arguments, aten, is_static, kind, same, sizes, users, value
+from ...graph._rewrites._nodes import (
+    MOVES,
+    arguments,
+    aten,
+    is_static,
+    kind,
+    same,
+    sizes,
+    users,
+    value,
+)
 from .function import conv_pads
 from .masks import Selection, assigned_mask, is_boolean, padded_shape, selection, simplest
 

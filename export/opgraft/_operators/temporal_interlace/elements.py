@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...graph._polynomial import Polynomial, polynomial
 from ...graph._rewrites import _formula as formula
 from ...graph._rewrites._formula import ZERO, Formula, less, literal, number, where
 from ...graph._rewrites._graph import Graph
@@ -26,7 +27,6 @@ from ...graph._rewrites._literals import counting_numbers, filled_with
 from ...graph._rewrites._moves import is_move, is_reshape, moved, slice_start, source_index
 from ...graph._rewrites._nodes import arguments, aten, is_tensor, kind, value
 from ...graph._rewrites._pointwise import POINTWISE, pointwise
-from ...graph._rewrites._polynomial import Polynomial, polynomial
 
 JOINS = {aten.cat, aten.concat, aten.slice_scatter, aten.pad, aten.constant_pad_nd}
 GATHERS = {aten.gather, aten.take_along_dim, aten.index, torch.ops.opgraft.tin_shift}

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from ...graph._polynomial import Polynomial, polynomial, product, symbol
 from ...graph._rewrites._formula import Formula, fold, holds
 from ...graph._rewrites._graph import Graph
 from ...graph._rewrites._indices import Indices, SplitNeededError, UnprovenError, flatten
 from ...graph._rewrites._nodes import value
-from ...graph._rewrites._polynomial import Polynomial, polynomial, product, symbol
 from .elements import Elements
 
 _MAX_SPLITS = 32  # of index variables, in one proof

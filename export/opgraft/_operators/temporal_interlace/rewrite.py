@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...graph._polynomial import product
 from ...graph._rewrites._formula import holds
 from ...graph._rewrites._graph import Graph, Miss, require_dtype
 from ...graph._rewrites._indices import Indices, UnprovenError, multiples
@@ -30,7 +31,6 @@ from ...graph._rewrites._nodes import (
     value,
 )
 from ...graph._rewrites._pointwise import POINTWISE
-from ...graph._rewrites._polynomial import product
 from .elements import GATHERS, JOINS
 from .proof import Claim, Gate, prove
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._polynomial import Polynomial, polynomial
 from ._indices import UnprovenError
-from ._polynomial import Polynomial, polynomial
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node, map_arg
 
 from ..._errors import summary
-from .._report import Finding
+from .._report import Finding, Miss
 from ._nodes import (
     CASTS,
     CONVOLUTIONS,
@@ -69,10 +69,6 @@ MADE_BY = "opgraft_rewrite"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _VIEWS = {aten.view, aten.reshape, aten.unflatten, aten.flatten, aten.slice, aten.select}
 _UNSET = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided}
-
-
-class Miss(Exception):
-    """Why a rule leaves a place alone. `Graph.attempt` notes it."""
 
 
 def require_dtype(node: Node) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from .._polynomial import Polynomial, polynomial, product, symbol
 from ._nodes import value
-from ._polynomial import Polynomial, polynomial, product, symbol
 
 Index = tuple[Polynomial, ...]
 

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 from torch.fx import Node
 
+from .._polynomial import Polynomial, polynomial
 from ._indices import Index, Indices, broadcast, replaced, static
 from ._nodes import CASTS, RESHAPES, arguments, aten, kind, value
-from ._polynomial import Polynomial, polynomial
 
 _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
 _CUTS = {aten.slice, aten.narrow, aten.select}

@@ -17,6 +17,7 @@ RESHAPES = {
     *(aten.unflatten, aten.squeeze, aten.unsqueeze, aten.clone, aten.contiguous, aten.alias),
     aten.detach,
 }
+MOVES = RESHAPES | {aten.transpose, aten.permute, aten.movedim, aten.moveaxis, aten.swapaxes}
 CASTS = {aten.to, aten._to_copy, aten.type_as}
 CONVOLUTIONS = {aten.conv1d, aten.conv2d, aten.conv3d}
 # These read only the shape and dtype of their tensor, if they have one.

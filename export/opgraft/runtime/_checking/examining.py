@@ -18,7 +18,7 @@ from .guessing import Guessed
 from .judging import Verdict, judge
 from .locating import Search
 from .probabilities import probabilities_in
-from .rounding import first_overflow, narrowest, rounded, widened
+from .rounding import first_overflow, narrowest, rounded, tolerance_for, widened
 from .sessions import Arrays, Executable, Witness, as_deployed, as_written, run_as
 from .skeleton import Skeleton, Tensor
 
@@ -66,6 +66,7 @@ class File:
     def __init__(self, path: Path, scratch: Path, libraries: Sequence[Path]) -> None:
         self.skeleton = Skeleton.read(path, scratch, libraries)
         self.dtype = narrowest(self.skeleton.model)
+        self.tolerance = tolerance_for(self.skeleton.model)
 
     @functools.cached_property
     def _wide(self) -> Skeleton:

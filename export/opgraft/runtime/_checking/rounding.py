@@ -12,7 +12,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, external_data_helper, helper, numpy_helper
 
+from ..._onnx.compare import TOLERANCES
 from ..._onnx.model import graphs, tensors
+from ..._onnx.quantized import int8_tolerance, metadata_with_error
 from .skeleton import Skeleton, element_types, store, weights_file
 
 _NARROW = (TensorProto.BFLOAT16, TensorProto.FLOAT16)
@@ -34,6 +36,11 @@ def narrowest(model: onnx.ModelProto) -> str:
     found = {t.data_type for t in tensors(model)} | {t.elem_type for t in _declared(model)}
     names = (helper.tensor_dtype_to_np_dtype(code).name for code in _NARROW if code in found)
     return next(names, "float32")
+
+
+def tolerance_for(model: onnx.ModelProto) -> float:
+    """How far two right runs of the model may differ."""
+    return max(TOLERANCES[narrowest(model)], int8_tolerance(metadata_with_error(model)))
 
 
 def _as_float32(path: Path, offset: int, length: int, dtype: Any) -> Iterator[bytes]:

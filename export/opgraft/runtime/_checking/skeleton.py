@@ -88,6 +88,22 @@ def _without_weights(path: Path, folder: Path) -> bytes:
     return model.SerializeToString()
 
 
+def read_without_weights(path: Path, folder: Path) -> onnx.ModelProto:
+    """The model, whose weights are then in a new file in `folder`."""
+    # Protobuf frees a message's memory only with the whole of it, hence the second parse.
+    model = onnx.load_model_from_string(_without_weights(path, folder))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep the freed weights, up to 64 MiB of them
+    return model
+
+
+def without_local_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """All but the bodies of our nodes are inlined."""
+    ours = our_domains(model)
+    others = [(f.domain, f.name) for f in model.functions if f.domain not in ours]
+    return inliner.inline_selected_functions(model, others) if others else model
+
+
 def _untyped(graph: onnx.GraphProto) -> list[str]:
     declared = {value.name for value in [*graph.value_info, *graph.output]}
     return [name for node in graph.node for name in node.output if name and name not in declared]
@@ -116,13 +132,7 @@ class Skeleton:
 
     @classmethod
     def read(cls, path: Path, folder: Path, libraries: Sequence[Path] = ()) -> "Skeleton":
-        # Protobuf frees a message's memory only with the whole of it, hence the second parse.
-        model = onnx.load_model_from_string(_without_weights(path, folder))
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)  # glibc would keep the freed weights, up to 64 MiB of them
-        ours = our_domains(model)
-        if others := [(f.domain, f.name) for f in model.functions if f.domain not in ours]:
-            model = inliner.inline_selected_functions(model, others)
+        model = without_local_functions(read_without_weights(path, folder))
         _declare_types(model)
         return cls(model, folder, libraries)
 

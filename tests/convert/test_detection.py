@@ -2,43 +2,14 @@
 
 import math
 
-import onnx
 import pytest
 import torch
 import torchvision
-from onnx import helper
 
-import opgraft
 from opgraft.testing._case import assert_close
 
-from .cases import box_iou_rotated, find, nms
-
-
-def converted(folder, op_type, inputs, outputs, domain="mmdeploy", builds=True, **attrs):
-    """Gives the new file's results, with kernels and with bodies. `outputs` are dtype and rank."""
-    feeds = {f"in_{i}": tensor.numpy() for i, tensor in enumerate(inputs)}
-    declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    ]
-    results = [
-        helper.make_tensor_value_info(f"out_{i}", dtype, [None] * rank)
-        for i, (dtype, rank) in enumerate(outputs)
-    ]
-    node = helper.make_node(op_type, feeds, [each.name for each in results], domain=domain, **attrs)
-    imports = [helper.make_opsetid("", 11), *[helper.make_opsetid(domain, 1)] * bool(domain)]
-    graph = helper.make_graph([node], "old", declared, results)
-    onnx.save(helper.make_model(graph, opset_imports=imports, ir_version=6), folder / "old.onnx")
-    path = opgraft.convert_onnx(folder / "old.onnx", folder / "new.onnx").path
-    onnx.checker.check_model(path, full_check=True)
-    if builds:
-        assert opgraft.build_engine(path, folder / "m.engine", backend="tensorrt_rtx").size
-    runners = [opgraft.load(path, device="cpu", kernels=kernels) for kernels in ("all", "none")]
-    assert [node.runs_as for runner in runners for node in runner.nodes] == ["kernel", "body"]
-    return [list(runner.run(feeds).values()) for runner in runners]
-
-
-FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
+from ..cases import box_iou_rotated, find, nms
+from .support import FLOAT, INT32, INT64, converted
 
 
 @pytest.mark.parametrize(
@@ -71,6 +42,14 @@ def test_deformable_attention(tmp_path):
         tmp_path, "MMCVMultiScaleDeformableAttention", inputs, [(FLOAT, 3)], im2col_step=64
     ):
         assert_close(output, case.expected(inputs)[0])
+
+
+def test_nvidias_attention_keeps_its_heads_apart(tmp_path):
+    case = find("ms_deform_attn", "detr")
+    inputs = case.inputs(["float32", "int32", "int32", "float32", "float32"])
+    node = "MultiscaleDeformableAttnPlugin_TRT"
+    for (output,) in converted(tmp_path, node, inputs, [(FLOAT, 4)], "trt", plugin_version="1"):
+        assert_close(output, case.expected(inputs)[0].unflatten(2, inputs[0].shape[2:]))
 
 
 def scene():
@@ -116,5 +95,3 @@ def test_batched_rotated_nms(topk, slots, background, shared, tmp_path):
     inputs, outputs = [by_class, scores.mT.contiguous()], [(FLOAT, 3), (INT32, 2)]
     for got in converted(tmp_path, "TRTBatchedRotatedNMS", inputs, outputs, **attrs):
         assert [each.tolist() for each in got] == [detections.tolist(), labels.tolist()]
-    with pytest.raises(opgraft.InputError, match="clip_boxes = 0"):
-        converted(tmp_path, "TRTBatchedRotatedNMS", inputs, outputs, **attrs | {"clip_boxes": 1})

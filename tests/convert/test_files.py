@@ -89,11 +89,11 @@ def test_external_weights_come_along(tmp_path):
 
 
 def test_every_unknown_node_is_listed_and_nothing_is_written(tmp_path):
-    extra = "p = mmcv.MMCVRoiAlign (n)\n q = mmcv.MMCVRoiAlign (p)\n"
+    extra = "p = mmcv.MMCVCumMax (n)\n q = mmcv.MMCVCumMax (p)\n"
     extra += "r = MMCVCornerPool (q)\n s = other.Thing (r)"
     old = old_file(tmp_path / "old.onnx", extra=extra)
     with pytest.raises(
-        opgraft.InputError, match="1 MMCVCornerPool, 2 mmcv::MMCVRoiAlign, 1 other::Thing"
+        opgraft.InputError, match="1 MMCVCornerPool, 2 mmcv::MMCVCumMax, 1 other::Thing"
     ):
         opgraft.convert_onnx(old, tmp_path / "new.onnx")
     with pytest.raises(opgraft.InputError, match="would overwrite"):

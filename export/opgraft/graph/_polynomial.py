@@ -63,6 +63,28 @@ class Polynomial:
             terms += kept.terms
         return Polynomial(terms)
 
+    @property
+    def symbols(self) -> set[str]:
+        return {name for monomial, _ in self.terms for name in monomial}
+
+    @property
+    def has_no_negative_term(self) -> bool:
+        return all(coefficient > 0 for _, coefficient in self.terms)
+
+    def exact_quotient(self, divisor: "Polynomial | int") -> "Polynomial | None":
+        """By long division, if that leaves no remainder."""
+
+        def leading(whole: Polynomial) -> Polynomial:
+            terms = sorted(whole.terms, key=lambda term: (-len(term[0]), term[0]))
+            return Polynomial(terms[:1])
+
+        divisor, quotient, rest = polynomial(divisor), Polynomial(), self
+        while rest.terms:
+            if (term := leading(rest).divided_by(leading(divisor))) is None:
+                return None
+            quotient, rest = quotient + term, rest - term * divisor
+        return quotient if divisor.terms else None
+
     def divided_by(self, divisor: "Polynomial | int") -> "Polynomial | None":
         """The quotient, if `divisor` is a single product and leaves no remainder."""
         if len(terms := polynomial(divisor).terms) != 1:

@@ -1,0 +1,33 @@
+"""ONNX's own `RoiAlign`."""
+
+import onnx_ir as ir
+
+from ...graph._passes._builder import Builder
+from ...graph._report import Miss
+
+NAME = "RoI align"
+NEEDS = ROOT = "RoiAlign"
+
+_FLOAT = ir.DataType.FLOAT
+
+
+def apply(new: Builder) -> str:
+    (input, boxes, images), attrs = new.inputs(3), new.old.attributes
+    if attrs.get_string("mode", "avg") != "avg":
+        raise Miss("ONNX's mode max takes the largest of a sample's four terms, and ours does not")
+    new.require_dtype(input)
+    image = new.op("Unsqueeze", new.cast(images, _FLOAT), [1])
+    (output,) = new.ours(
+        "roi_align",
+        input,
+        new.op("Concat", image, new.cast(boxes, _FLOAT), axis=1),
+        output_height=attrs.get_int("output_height", 1),
+        output_width=attrs.get_int("output_width", 1),
+        spatial_scale=attrs.get_float("spatial_scale", 1.0),
+        sampling_ratio=max(attrs.get_int("sampling_ratio", 0), 0),
+        aligned=attrs.get_string("coordinate_transformation_mode", "half_pixel") == "half_pixel",
+        mode="avg",
+        channels_last=0,
+    )
+    new.replace(new.old.outputs[0], output)
+    return "our node in place of ONNX's"

@@ -1,0 +1,83 @@
+"""The samples to calibrate on: the user's own arrays, or the files in a folder."""
+
+import functools
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._errors import InputError
+from ..._files import PathLike
+from ...runtime._array_files import read_arrays
+from ...runtime._pictures import read_picture
+from ...runtime._run_picture import picture_as_input
+from ...runtime._runner import Runner, check_names, check_shape
+
+Feeds = Mapping[str, Any]
+
+_ARRAYS, _PICTURES = (".npy", ".npz"), (".jpg", ".jpeg", ".png")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Shuffled, always in the same way, since a folder is often sorted by class."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder of samples")
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in _ARRAYS + _PICTURES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+    if not files:
+        raise InputError(f"{folder} has no .npy, .npz, JPEG or PNG files")
+    random.Random(0).shuffle(files)
+    return files
+
+
+def _read(path: Path, runner: Runner) -> Feeds:
+    if path.suffix.lower() in _PICTURES:
+        return picture_as_input(runner, read_picture(path))[0]
+    if len(runner.inputs) == 1:
+        return read_arrays(runner.inputs[0].name, path)
+    if path.suffix.lower() == ".npy":
+        raise InputError("the model has several inputs, so a sample is a .npz file that names them")
+    return read_arrays(None, path)
+
+
+def _checked(sample: Any, runner: Runner) -> Feeds:
+    """An array may lack its batch axis."""
+    if not isinstance(sample, Mapping):
+        raise InputError(f"expected a dict of arrays by input name, got {type(sample).__name__}")
+    check_names("input", list(sample), runner.inputs)
+    feeds = {}
+    for info in runner.inputs:
+        if info.name not in sample:
+            raise InputError(f"it lacks the input {info.name}")
+        array = np.asarray(sample[info.name])
+        feeds[info.name] = array[None] if array.ndim + 1 == len(info.shape or ()) else array
+        check_shape(info, feeds[info.name].shape)
+        if array.dtype != info.dtype:
+            raise InputError(f"expected {info.name} to be {info.dtype}, got {array.dtype}")
+    return feeds
+
+
+class Samples:
+    def __init__(self, given: Iterable[Feeds] | PathLike) -> None:
+        if isinstance(given, Mapping):
+            raise InputError("expected samples to be a list of dicts of arrays, got one dict")
+        self.files = _files_in(Path(given)) if isinstance(given, str | os.PathLike) else []
+        self._given: Any = self.files or given
+        self.count = len(self._given) if isinstance(self._given, Sized) else None
+
+    def for_model(self, runner: Runner) -> Iterator[tuple[str, Callable[[], Feeds]]]:
+        """Each one's name, and a function that reads it."""
+
+        def read(each: Any) -> Feeds:
+            return _checked(_read(each, runner) if self.files else each, runner)
+
+        for index, each in enumerate(self._given):
+            yield str(each) if self.files else f"sample {index}", functools.partial(read, each)
