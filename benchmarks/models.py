@@ -29,6 +29,7 @@ from .report import Row, Target
 from .timing import on_cpu, resident_peak, summarise
 
 TENTH = "ours, at a tenth of the depth"
+EXPORTED = "our own export"
 TARGETS = {"guided_anchoring": 1.5, "deformable_encoder": 1.5}
 
 
@@ -95,6 +96,24 @@ def _model(name: str) -> Iterator[Row]:
     yield Row(f"{name} {list(x.shape)}", on_cpu(rivals, 1e-4, rounds=15), [target], notes)
 
 
+def converted() -> Iterator[Row]:
+    """Deformable DETR's stock export after `convert_onnx`, beside our own export of the model."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for how in ("ours", "stock"):
+            _export("deformable_detr", how, folder)
+        feeds = {"x": np.load(folder / "x.npy")[:1]}
+        report = opgraft.convert_onnx(folder / "stock.onnx", folder / "new.onnx", inputs=feeds)
+        rivals = {
+            key: functools.partial(
+                opgraft.load(folder / f"{name}.onnx", device="cpu", threads=THREADS).run, feeds
+            )
+            for key, name in (("ours", "new"), (EXPORTED, "ours"), (STOCK, "stock"))
+        }
+    name, notes = f"deformable_detr {list(feeds['x'].shape)}, converted", str(report).splitlines()
+    yield Row(name, on_cpu(rivals, 1e-4, rounds=15), [Target(EXPORTED, at_least=0.95)], notes[1:])
+
+
 def depth() -> Iterator[Row]:
     """Rewriting alone, on blocks that every rule matches in."""
 
@@ -122,6 +141,7 @@ def depth() -> Iterator[Row]:
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
     **{model.__name__: functools.partial(_model, model.__name__) for model in zoo.MODELS},
+    "converted": converted,
     "depth": depth,
 }
 

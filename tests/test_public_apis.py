@@ -16,6 +16,7 @@ from opgraft._torch import arguments, binding
 SOURCE = Path(__file__).parents[1] / "export" / "opgraft"
 
 IN_GRAPHS = "torch.export puts this operator in its graphs, so the rewrites have to know it"
+OF_MMDET = "mmdetection has no public way to it, and an adapter reuses the library's own steps"
 PRIVATE = {
     "torch.utils._pytree": (
         "torch.export flattens inputs and outputs with it, and libraries register their result "
@@ -33,11 +34,22 @@ PRIVATE = {
     "torch.export._patches": "torch.onnx keeps a recurrent layer's length dynamic with these",
     "aten._assert_tensor_metadata": IN_GRAPHS,
     "aten._batch_norm_no_update": IN_GRAPHS,
+    "aten._is_all_true": IN_GRAPHS,
     "aten._native_batch_norm_legit": IN_GRAPHS,
     "aten._native_batch_norm_legit_functional": IN_GRAPHS,
     "aten._native_batch_norm_legit_no_training": IN_GRAPHS,
     "aten._to_copy": IN_GRAPHS,
     "aten._unsafe_view": IN_GRAPHS,
+    "aten._upsample_bicubic2d_aa": IN_GRAPHS,
+    "aten._upsample_bilinear2d_aa": IN_GRAPHS,
+    "torch._check": "the documented way to tell torch.export a fact about a size",
+    "torch._shape_as_tensor": "mmdetection calls it, and torch.export cannot capture it",
+    "head._modules": "named_children() skips a module that is shared",
+    "head._bbox_decode": OF_MMDET,
+    "preprocessor._channel_conversion": OF_MMDET,
+    "preprocessor._enable_normalize": OF_MMDET,
+    "view._bbox_forward": OF_MMDET,
+    "view._mask_forward": OF_MMDET,
 }
 # Python's own, which are public despite the underscore, the module of mmcv's that we replace, and
 # the symbol by which AddressSanitizer is known.

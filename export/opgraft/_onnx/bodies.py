@@ -6,10 +6,12 @@ on whether an integer attribute equals a constant, so that inlining can resolve 
 
 Two more scripts may stand beside it. `<name>_item` is needed where the last input is a list: it
 gets each item, and its results, joined along their first axis, are the body's last inputs. For a
-built-in operator, `<name>_on_rtx` takes the body's place in TensorRT-RTX, and is never stored.
+built-in operator, `<name>_on_rtx` takes the body's place in TensorRT-RTX. It is stored only at an
+opset at which ONNX Runtime could not load the body.
 """
 
 import json
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -24,12 +26,14 @@ from .._native import DOMAIN, Op
 from .._registry import find, part
 from .inline import expand
 from .model import EXTENSIONS
-from .scripts import constants_as_tensors, standalone
+from .scripts import constants_as_tensors, scopes, standalone
 
 LEAST_IR_VERSION = 10
 
 # TensorRT's parser prefers the body to a loaded plugin unless the node names the plugin.
 _PLUGIN_ATTRS = ("plugin_namespace", "plugin_version")
+# The opset from which ONNX Runtime's CPU provider has no kernel for a standard operator.
+_LACKING_FROM = {"RoiAlign": 22}
 
 
 @dataclass(frozen=True)
@@ -103,9 +107,20 @@ def body(op: Op, opset: int, use: Use | None = None) -> onnx.FunctionProto:
     """It has the operator's first node type. A scripted one needs `use` only to count a list."""
     if script := getattr(part(op, "body"), op.name, None):
         source = _scripted(op, script, len(use.shapes if use else op.inputs))
+        op_types = {node.op_type for scope in scopes(source) for node in scope.node}
+        lacking = any(opset >= _LACKING_FROM.get(each, math.inf) for each in op_types)
+        if lacking and (second := getattr(part(op, "body"), f"{op.name}_on_rtx", None)):
+            source = _scripted(op, second, len(op.inputs))
     else:
         source = import_module(f"{PACKAGE}._torch.traced_body").trace(op, opset, use)
     return _as_body(op, opset, source)
+
+
+def body_with_inputs(op: Op, node_type: str, opset: int, inputs: int) -> onnx.FunctionProto:
+    """A built-in operator's, which is scripted."""
+    function = body(op, opset, Use([()] * inputs, (), ()))
+    function.name = node_type
+    return function
 
 
 def use_bodies_for_rtx(model: onnx.ModelProto) -> None:

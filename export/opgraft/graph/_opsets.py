@@ -8,8 +8,10 @@ import onnx.version_converter
 from onnx import helper
 
 from .._errors import InputError, summary
-from .._onnx.bodies import LEAST_IR_VERSION
+from .._native import DOMAIN
+from .._onnx.bodies import LEAST_IR_VERSION, body_with_inputs
 from .._onnx.model import all_nodes
+from .._registry import find
 
 _STANDARD = ("", "ai.onnx")
 _LEAST_OPSET = 9
@@ -32,15 +34,18 @@ def _keep_old_resizing(model: onnx.ModelProto) -> None:
 
 
 def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """The model's only functions are bodies, which hold in any later opset."""
+    """The model's only functions are bodies. An extension's is taken to hold in a later opset."""
     functions = list(model.functions)
     del model.functions[:]
     raised = onnx.version_converter.convert_version(model, opset)
     if opset_of(model) < _WITH_RESIZE_MODES:
         _keep_old_resizing(raised)
-    raised.functions.extend(functions)
-    for entry in (entry for function in raised.functions for entry in function.opset_import):
-        entry.version = opset if entry.domain in _STANDARD else entry.version
+    for function in functions:
+        if op := find(function.domain, function.name) if function.domain == DOMAIN else None:
+            function = body_with_inputs(op, function.name, opset, len(function.input))
+        for entry in (entry for entry in function.opset_import if entry.domain in _STANDARD):
+            entry.version = opset
+        raised.functions.append(function)
     return raised
 
 

@@ -21,6 +21,7 @@ from .._onnx.old_bodies import mend_old_bodies
 from .._onnx.quantized import is_quantized
 from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
+from ._int8 import respell_for_cpu, sums_overflow
 from ._placement import bodies, onnxruntime_libraries, place
 from ._runner import Runner, check_destination
 
@@ -115,9 +116,11 @@ class OnnxRunner(Runner):
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads or 0
-        if is_quantized(model):  # without VNNI, the faster INT8 kernels overflow in their sums
-            options.add_session_config_entry("session.x64quantprecision", "1")
-        mended = mend_old_bodies(model, ort.__version__)
+        edited = mend_old_bodies(model, ort.__version__)
+        if is_quantized(model) and optimise and not gpu:
+            respell_for_cpu(model)
+            edited = True
+            options.add_session_config_entry("session.x64quantprecision", str(int(sums_overflow())))
         as_bodies = bodies(self.nodes)
         content: str | bytes = str(source)
         # With its library loaded, a node runs as its body only if it has been replaced by it.
@@ -127,7 +130,7 @@ class OnnxRunner(Runner):
         if with_kernels:
             register_libraries(options, onnxruntime_libraries(model, libraries))
         lacking = "" if libraries else count_by_type(foreign_nodes(model))
-        if mixed or mended or not isinstance(source, Path):
+        if mixed or edited or not isinstance(source, Path):
             content = model.SerializeToString()
         folder = source.parent if isinstance(source, Path) else folder
         if folder and isinstance(content, bytes):

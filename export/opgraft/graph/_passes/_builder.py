@@ -74,7 +74,9 @@ class Builder:
         formals = [f"{name}/input_{index}" for index in range(len(inputs))]
         names = [f"{name}/output_{index}" for index in range(len(function.output))]
         nodes = expand(helper.make_node(function.name, formals, names, name, **attrs), function)
-        inlets, outlets = ([ValueInfoProto(name=each) for each in side] for side in (formals, names))
+        inlets, outlets = (
+            [ValueInfoProto(name=each) for each in side] for side in (formals, names)
+        )
         graph = ir.serde.deserialize_graph(helper.make_graph(nodes, name, inlets, outlets))
         for formal, actual in zip(graph.inputs, inputs, strict=True):
             formal.replace_all_uses_with(actual)
@@ -93,8 +95,7 @@ class Builder:
         functions = self._model.functions
         for node_type in op.node_types:
             if (DOMAIN, node_type, "") not in functions:
-                body = bodies.body(op, self.opset, bodies.Use([()] * inputs, (), ()))
-                body.name = node_type
+                body = bodies.body_with_inputs(op, node_type, self.opset, inputs)
                 functions[DOMAIN, node_type, ""] = ir.serde.deserialize_function(body)
             if len(functions[DOMAIN, node_type, ""].inputs) == inputs:
                 break

@@ -12,7 +12,7 @@ from ...runtime._checking.sessions import Arrays, as_deployed
 from ...runtime._checking.skeleton import Skeleton
 from ...runtime._placement import WHERE_POSSIBLE
 
-_PERCENTILE, _BINS = 99.999, 2048
+_PERCENTILE, _BINS = 99.99, 2048
 
 
 def _clipped_peak(values: Any) -> float:

@@ -32,7 +32,9 @@ def _weight_key(layer: Layer) -> str:
 
 class _Edit:
     def __init__(self, model: onnx.ModelProto, peaks: Mapping[str, float]) -> None:
-        self._graph, self._peaks, self._made = model.graph, peaks, dict[str, str]()
+        self._graph, self._peaks = model.graph, peaks
+        self._made: set[str] = set()  # the inputs and weights that have been quantised
+        self._results: set[str] = set()  # those that are quantised for all their readers
         del self._graph.node[:]
 
     def _round_trip(self, source: str, result: str, peak: float) -> None:
@@ -47,19 +49,20 @@ class _Edit:
             self._graph.node.append(node)
 
     def as_input(self, name: str) -> str:
-        """The tensor's other readers keep the exact one."""
-        if name not in self._made:
-            self._made[name] = f"{name}/rounded"
-            self._round_trip(name, self._made[name], self._peaks[name])
-        return self._made[name]
+        """Each reader has a pair of its own, without which ONNX Runtime would not fuse it."""
+        if name in self._results:
+            return name
+        self._made.add(name)
+        rounded = f"{name}/rounded_{len(self._graph.node)}"
+        self._round_trip(name, rounded, self._peaks[name])
+        return rounded
 
     def has(self, name: str) -> bool:
-        return name in self._made
+        return name in self._made or name in self._results
 
     def weight(self, layer: Layer, tensors: list[onnx.TensorProto]) -> str:
-        """Each layer has a node of its own, or ONNX Runtime would not fuse them."""
         if (key := _weight_key(layer)) not in self._made:
-            self._made[key] = key
+            self._made.add(key)
             self._graph.initializer.extend(tensors)
         name, inputs = f"{layer.output}/weight", [each.name for each in tensors]
         node = helper.make_node("DequantizeLinear", inputs, [name], name, axis=layer.axis)
@@ -72,7 +75,8 @@ class _Edit:
         added.CopyFrom(node)
         added.input[: len(inputs)] = inputs
         if ranged_like and self._peaks[ranged_like]:
-            added.output[0], self._made[result] = f"{result}/exact", result
+            added.output[0] = f"{result}/exact"
+            self._results.add(result)
             self._round_trip(added.output[0], result, self._peaks[ranged_like])
 
 

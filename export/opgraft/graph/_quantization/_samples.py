@@ -62,6 +62,8 @@ def _checked(sample: Any, runner: Runner) -> Feeds:
         check_shape(info, feeds[info.name].shape)
         if array.dtype != info.dtype:
             raise InputError(f"expected {info.name} to be {info.dtype}, got {array.dtype}")
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(f"its {info.name} has NaN")
     return feeds
 
 

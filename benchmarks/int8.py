@@ -1,0 +1,117 @@
+"""Quantises a pretrained classifier and a detector, and compares each with fp32 on real pictures.
+
+Half of the folder's pictures go to `quantize`, and the agreement is measured on the other half.
+"""
+
+import argparse
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+import torchvision
+import transformers
+
+import opgraft
+from opgraft.runtime import read_picture
+from opgraft.runtime._run_picture import picture_as_input
+
+from .cpu import THREADS
+from .timing import on_cpu
+
+Arrays = dict[str, Any]
+
+_CONFIDENT, _FOUND, _SAME_PLACE = 0.9, 0.5, 0.75
+
+
+def _resnet(path: Path, pictures: Sequence[Path]) -> list[Arrays]:
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = [prepare(read_picture(each))[None] for each in pictures]
+    if not path.exists():
+        opgraft.to_onnx(model, images[0], path, input_names=["images"])
+    return [{"images": each.numpy()} for each in images]
+
+
+def _detr(path: Path, pictures: Sequence[Path]) -> list[Arrays]:
+    if not path.exists():
+        model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+        opgraft.to_onnx(opgraft.deployable(model), torch.randn(1, 3, 480, 640), path)
+    runner = opgraft.load(path, device="cpu")
+    return [picture_as_input(runner, read_picture(each))[0] for each in pictures]
+
+
+def _same_class(ours: list[Arrays], theirs: list[Arrays]) -> str:
+    got, want = (np.concatenate([each["output"] for each in side]) for side in (ours, theirs))
+    best = want.argmax(1)
+    among_five = (np.argsort(-got)[:, :5] == best[:, None]).any(1)
+    return (
+        f"the same best class in {np.sum(got.argmax(1) == best)} of {len(best)} pictures, and "
+        f"among its best five in {among_five.sum()}"
+    )
+
+
+def _twins(results: list[Arrays], others: list[Arrays]) -> str:
+    """How many confident detections the other side has too."""
+    found: list[bool] = []
+    for one, other in zip(results, others, strict=True):
+        boxes = (torch.from_numpy(each["boxes"][0]) for each in (one, other))
+        alike = torchvision.ops.box_iou(*boxes).numpy() > _SAME_PLACE
+        alike &= (other["labels"] == one["labels"].T) & (other["scores"] > _FOUND)
+        found += list(alike.any(1)[one["scores"][0] > _CONFIDENT])
+    return f"{sum(found)} of {len(found)}"
+
+
+def _same_objects(ours: list[Arrays], theirs: list[Arrays]) -> str:
+    kept, true = _twins(theirs, ours), _twins(ours, theirs)
+    return f"INT8 finds {kept} of fp32's objects, and fp32 finds {true} of INT8's"
+
+
+MODELS: dict[str, tuple[Callable[..., list[Arrays]], Callable[..., str]]] = {
+    "resnet50": (_resnet, _same_class),
+    "detr": (_detr, _same_objects),
+}
+
+
+def _measure(name: str, pictures: Sequence[Path], folder: Path, tolerance: float | None) -> None:
+    prepare, agreement = MODELS[name]
+    paths = {"fp32": folder / f"{name}.onnx", "ours": folder / f"{name}.int8.onnx"}
+    samples = prepare(paths["fp32"], pictures)
+    print(opgraft.quantize(paths["fp32"], paths["ours"], samples[::2], tolerance=tolerance))
+    runners = {
+        key: opgraft.load(path, device="cpu", threads=THREADS) for key, path in paths.items()
+    }
+    theirs, ours = ([runner.run(each) for each in samples[1::2]] for runner in runners.values())
+    print(f"  {agreement(ours, theirs)}")
+    rivals = {key: functools.partial(runner.run, samples[0]) for key, runner in runners.items()}
+    slow, fast = (each.seconds for each in on_cpu(rivals, unchecked=["fp32"]).values())
+    print(
+        f"  {fast * 1e3:.0f} ms against {slow * 1e3:.0f} ms, which is {slow / fast:.2f} x as fast"
+    )
+    engine = opgraft.build_engine(paths["ours"], folder / f"{name}.engine", backend="tensorrt_rtx")
+    print(f"  RTX engine of {engine.size / 1e6:.0f} MB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.int8", description=__doc__)
+    parser.add_argument("pictures", type=Path, help="a folder of JPEG files")
+    parser.add_argument("--model", choices=MODELS, action="append")
+    parser.add_argument("--tolerance", type=float)
+    parser.add_argument("--out", type=Path, default=Path("build/int8"))
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    pictures = sorted(options.pictures.glob("*.jpg"))
+    if len(pictures) < 4:
+        parser.error(f"{options.pictures} has fewer than 4 .jpg files")
+    for name in options.model or MODELS:
+        _measure(name, pictures, options.out, options.tolerance)
+
+
+if __name__ == "__main__":
+    main()
