@@ -202,3 +202,14 @@ def test_nms_is_batched_if_it_keeps_to_each_image(tmp_path, per_image):
     model = Model(Source("m", path, Batching(8)))
     assert model.batching.rows == (8 if per_image else 1)
     assert ("gets them all in one list" in model.note) != per_image
+
+
+def test_an_int8_file_is_batched(start, tmp_path):
+    layers = torch.nn.Conv2d(2, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 3, 1)
+    wide, path, x = tmp_path / "wide.onnx", tmp_path / "int8.onnx", floats(4, 2, 6, 6)
+    options = {"input_names": ["x"], "output_names": ["y"], "dynamic_shapes": ({0: "batch"},)}
+    opgraft.to_onnx(torch.nn.Sequential(*layers), torch.from_numpy(x), wide, **options)
+    opgraft.quantize(wide, path, [{"x": row} for row in x], rank=False)
+    server = start(path, "--max-batch=4")
+    assert "unbatched" not in server.log()
+    assert_same(infer(server, "http", "int8", x=x), opgraft.load(path).run({"x": x})["y"])
