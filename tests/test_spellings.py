@@ -100,3 +100,9 @@ def test_attention_with_a_boolean_mask_builds_in_fp16(tmp_path):
     opgraft.to_onnx(model, example, path, precision="fp16")
     report = opgraft.build_engine(path, tmp_path / "m.engine", backend="tensorrt_rtx")
     assert report.path.stat().st_size
+
+
+@pytest.mark.parametrize("bounds", [(0, 2.5), (0.5, 3), (0, 6, 2.0), (1, 4)], ids=str)
+def test_a_range_has_the_widest_type_of_its_bounds(bounds, tmp_path):
+    model = Model(lambda _, x: (x * 2 ** (torch.arange(*bounds) * 0.5),))
+    assert_same_in_a_file(model, torch.ones(3), [torch.rand(3)], tmp_path / "m.onnx")

@@ -52,7 +52,16 @@ def _attention(*args: Any, **kwargs: Any) -> Tensor:
     return result.clone(memory_format=torch.contiguous_format)
 
 
+def _arange(*bounds: Any, **options: Any) -> Tensor:
+    """Without a dtype, torch.onnx takes that of the first bound, and not the widest."""
+    if options.get("dtype") is None and any(isinstance(b, float | torch.SymFloat) for b in bounds):
+        options["dtype"] = torch.get_default_dtype()
+    return torch.arange(*bounds, **options)
+
+
 _SPELLINGS = {
+    aten.arange.start: _arange,
+    aten.arange.start_step: _arange,
     aten._is_all_true.default: aten.all.default,  # from torch._check_tensor_all
     aten.cummax.default: _cummax,
     aten.cummin.default: _cummin,

@@ -73,11 +73,11 @@ def respell_for_cpu(model: onnx.ModelProto) -> None:
         if pair and uses[node.input[0]] == 1:
             # With no offset, quantising is the ReLU. The second node then only keeps the limit.
             first, second = pair
-            first.input[2], scale, integers = _ZERO, first.input[1], second.output[0]
+            first.input[2], step, integers = _ZERO, first.input[1], second.output[0]
             clipped[node.output[0]] = integers, pairs.scale(first)
             second.CopyFrom(helper.make_node("Clip", [first.output[0], "", _LARGEST], [integers]))
             node.CopyFrom(
-                helper.make_node("DequantizeLinear", [integers, scale, _ZERO], node.output)
+                helper.make_node("DequantizeLinear", [integers, step, _ZERO], node.output)
             )
     for first, second in pairs.by_result.values():
         integers, scale = clipped.get(first.input[0], ("", 0))

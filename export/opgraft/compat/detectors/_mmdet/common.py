@@ -24,7 +24,8 @@ _NMS_SETTINGS = {"type", "iou_threshold", "class_agnostic", "split_thr"}
 
 def view_of(module: Any, **replaced: Any) -> Any:
     """A copy that shares the module's layers, except these. Call its methods, and not itself."""
-    view = copy.copy(module)
+    # Where layers are shared, torch.export passes proxies of modules, and cannot follow a copy.
+    view = copy.copy(module.get_base() if hasattr(type(module), "get_base") else module)
     vars(view).update(replaced)
     return view
 
