@@ -16,6 +16,7 @@ import torch
 
 from opgraft._files import write_atomically
 from opgraft._native import library
+from opgraft.testing import simulator
 
 from . import cpu, detectors, gpu, models, report, scaling
 
@@ -23,11 +24,21 @@ GROUPS = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
 GROUPS |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
 GROUPS |= scaling.GROUPS | {f"models/{name}": group for name, group in models.GROUPS.items()}
 GROUPS |= {f"detectors/{name}": group for name, group in detectors.GROUPS.items()}
+COUNTS = "cuda/counts"
+
+
+def _counts() -> list[dict[str, Any]]:
+    """In another process, which runs on the simulator."""
+    if not library().cuda:
+        return []
+    print("CUDA kernels in fp16 for sm_90: counts, and not times", flush=True)
+    command = [sys.executable, "-m", f"{__package__}.counts"]
+    return list(json.loads(subprocess.check_output(command, env=simulator.environment())))
 
 
 def _with_avx2(chosen: list[str]) -> list[dict[str, Any]]:
     """In another process, as the library picks its instruction set once. Peers keep AVX-512."""
-    names = [name for name in chosen if GROUPS[name] in cpu.KERNELS]
+    names = [name for name in chosen if GROUPS.get(name) in cpu.KERNELS]
     if library().cpu != "avx512" or not names:
         return []
     with tempfile.TemporaryDirectory() as folder:
@@ -38,8 +49,9 @@ def _with_avx2(chosen: list[str]) -> list[dict[str, Any]]:
 
 
 def main() -> None:
+    names = [*GROUPS, COUNTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"parts of these names: {', '.join(GROUPS)}")
+    parser.add_argument("only", nargs="*", help=f"parts of these names: {', '.join(names)}")
     parser.add_argument("--exact", action="store_true", help="take whole names only")
     parser.add_argument(
         "--out",
@@ -50,7 +62,7 @@ def main() -> None:
     options = parser.parse_args()
     chosen = [
         name
-        for name in GROUPS
+        for name in names
         if any(part == name if options.exact else part in name for part in options.only or [""])
     ]
     if not chosen:
@@ -76,7 +88,7 @@ def main() -> None:
         """After every row, so that a run that is cut short keeps what it measured."""
         write_atomically(options.out / "rows.json", json.dumps(results, indent=1).encode())
 
-    for name in (name for name in chosen if name not in skipped):
+    for name in (name for name in chosen if name in GROUPS and name not in skipped):
         torch.manual_seed(0)
         try:
             for row in GROUPS[name]():
@@ -91,6 +103,7 @@ def main() -> None:
             print(f"{name} FAILED\n{failed[name]}", flush=True)
         save()
     results["rows_with_avx2"] = _with_avx2(chosen)
+    results["counts"] = _counts() if COUNTS in chosen else []
     save()
     report.chart(rows, title, options.out / "chart.svg")
     verdicts = [target["met"] for row in rows for target in row["targets"]]

@@ -6,6 +6,8 @@ Half of the folder's pictures go to `quantize`, and the agreement is measured on
 import argparse
 import functools
 import logging
+import tempfile
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,17 +18,40 @@ import timm
 import torch
 import torchvision
 import transformers
+from onnxruntime import InferenceSession, SessionOptions, quantization
 
 import opgraft
 from opgraft.runtime import read_picture
 from opgraft.runtime._run_picture import picture_as_input
 
 from .cpu import THREADS
+from .report import Row, table
 from .timing import on_cpu
 
 Arrays = dict[str, Any]
 
 _CONFIDENT, _FOUND, _SAME_PLACE = 0.9, 0.5, 0.75
+_BY_HAND = ".by-hand.onnx"
+
+
+def _quantise_by_hand(model: torch.nn.Module, samples: list[Arrays], path: Path) -> None:
+    """The stock export, with the settings that ONNX Runtime advises for its CPU provider."""
+    ((name, example),) = samples[0].items()
+    with tempfile.TemporaryDirectory() as folder:
+        stock = Path(folder, "stock.onnx")
+        torch.onnx.export(
+            model,
+            (torch.from_numpy(example),),
+            stock,
+            input_names=[name],
+            external_data=False,
+            verbose=False,
+        )
+        reader = types.SimpleNamespace(get_next=functools.partial(next, iter(samples), None))
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            stock, path, reader, per_channel=True, activation_type=unsigned
+        )
 
 
 def _resnet(path: Path, pictures: Sequence[Path]) -> list[Arrays]:
@@ -35,7 +60,10 @@ def _resnet(path: Path, pictures: Sequence[Path]) -> list[Arrays]:
     images = [prepare(read_picture(each))[None] for each in pictures]
     if not path.exists():
         opgraft.to_onnx(model, images[0], path, input_names=["images"])
-    return [{"images": each.numpy()} for each in images]
+    samples = [{"images": each.numpy()} for each in images]
+    if not (by_hand := path.with_suffix(_BY_HAND)).exists():
+        _quantise_by_hand(model, samples[::8], by_hand)
+    return samples
 
 
 def _detr(path: Path, pictures: Sequence[Path]) -> list[Arrays]:
@@ -89,10 +117,14 @@ def _measure(name: str, pictures: Sequence[Path], folder: Path, tolerance: float
     theirs, ours = ([runner.run(each) for each in samples[1::2]] for runner in runners.values())
     print(f"  {agreement(ours, theirs)}")
     rivals = {key: functools.partial(runner.run, samples[0]) for key, runner in runners.items()}
-    slow, fast = (each.seconds for each in on_cpu(rivals, unchecked=["fp32"]).values())
-    print(
-        f"  {fast * 1e3:.0f} ms against {slow * 1e3:.0f} ms, which is {slow / fast:.2f} x as fast"
-    )
+    if (by_hand := paths["fp32"].with_suffix(_BY_HAND)).exists():
+        options = SessionOptions()
+        options.intra_op_num_threads = THREADS
+        rivals["by hand"] = functools.partial(
+            InferenceSession(by_hand, options).run, None, samples[0]
+        )
+    timings = on_cpu(rivals, unchecked=["fp32", "by hand"])
+    print(table(Row("  Time on the CPU", timings).as_json(name)))
     engine = opgraft.build_engine(paths["ours"], folder / f"{name}.engine", backend="tensorrt_rtx")
     print(f"  RTX engine of {engine.size / 1e6:.0f} MB", flush=True)
 

@@ -10,7 +10,9 @@ INTRODUCTION = f"""\
 Nodes are in domain `{DOMAIN}`, version {DOMAIN_VERSION}.
 Each plugin has its node's name, and the namespace `{DOMAIN}`.
 Every input and attribute is required. A node also carries `plugin_namespace` and
-`plugin_version` for TensorRT's parser. A plugin takes one more field, `tf32`, which is 0 if absent.
+`plugin_version` for TensorRT's parser. A plugin takes two more fields, which are 0 if absent.
+`tf32` lets fp32 products round to TF32. `packed` says that a convolution's weights lie in the order
+[O, kh, kw, C], whatever their shape. `build_engine` sets both, and no ONNX file has either.
 
 This is a stored format: a change of meaning takes a new version, and the old one keeps loading.\
 """

@@ -10,6 +10,7 @@ constexpr int kCudaResourceVersion = 3, kUseTf32Resource = 10011;
 struct Node {
   const CustomOp& custom;
   Attrs attrs;
+  bool packed;
 };
 
 struct Pool {
@@ -129,6 +130,7 @@ void run_node(const Node& node, OrtKernelContext* context) {
     api.check(
         api->KernelContext_GetResource(context, kCudaResourceVersion, kUseTf32Resource, &tf32));
     call.tf32 = tf32 != nullptr;
+    call.packed = node.packed;
   } else {
     call.threads = {run_on_pool, &pool};
   }
@@ -146,7 +148,12 @@ OrtStatus* create_kernel(const OrtCustomOp* base, const OrtApi*, const OrtKernel
   const auto read = [&](const Attr& attr, auto& items) {
     return node.read(attr.name, attr.is_list(), items);
   };
-  return api.guarded([&] { *kernel = new Node{custom, read_attrs(*custom.op, has, read)}; });
+  return api.guarded([&] {
+    const bool packed = node.has("packed");
+    require(!packed || custom.device == Device::kCuda, custom.op->name,
+            ": only the CUDA kernel reads packed weights");
+    *kernel = new Node{custom, read_attrs(*custom.op, has, read), packed};
+  });
 }
 
 OrtStatus* compute(void* kernel, OrtKernelContext* context) {

@@ -8,7 +8,7 @@ namespace {
 using nvinfer1::PluginField;
 using nvinfer1::PluginFieldType;
 
-Attr tf32_attr() { return {.name = "tf32", .default_value = 0}; }
+Attr flag_attr(const char* name) { return {.name = name, .default_value = 0}; }
 
 const PluginField* find(const nvinfer1::PluginFieldCollection* fields, const char* name) {
   for (int32_t i = 0; fields && i < fields->nbFields; ++i) {
@@ -49,16 +49,19 @@ Numbers read(const Op& op, const Attr& attr, const nvinfer1::PluginFieldCollecti
 Settings read_fields(const Op& op, const nvinfer1::PluginFieldCollection* fields) {
   std::vector<Numbers> values;
   for (const Attr& attr : op.attrs) values.push_back(read(op, attr, fields));
-  return {Attrs(op, std::move(values)), read(op, tf32_attr(), fields)[0] != 0};
+  const auto flag = [&](const char* name) { return read(op, flag_attr(name), fields)[0] != 0; };
+  return {Attrs(op, std::move(values)), flag("tf32"), flag("packed")};
 }
 
 Fields::Fields(const Op& op, const Settings* settings) {
   std::vector<Attr> attrs = op.attrs;
-  attrs.push_back(tf32_attr());
+  attrs.push_back(flag_attr("tf32"));
+  attrs.push_back(flag_attr("packed"));
   std::vector<Numbers> values(attrs.size());
   if (settings) {
     values = settings->attrs.values();
     values.emplace_back(settings->tf32);
+    values.emplace_back(settings->packed);
   }
   words_.resize(attrs.size());
   for (size_t i = 0; i < attrs.size(); ++i) {

@@ -1,6 +1,6 @@
 // A plugin's settings as TensorRT fields. The parser fills them from a node's attributes, and an
 // engine stores them, so this is a stored format: one int32 or float32 field for each attribute,
-// under its name, and an optional int32 "tf32".
+// under its name, and the optional int32 fields "tf32" and "packed".
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -13,7 +13,8 @@ namespace opgraft::trt {
 
 struct Settings {
   Attrs attrs;
-  bool tf32;  // a plugin cannot see the builder's flag, so it comes as a field
+  bool tf32;    // a plugin cannot see the builder's flag, so it comes as a field
+  bool packed;  // as in Call
 };
 
 Settings read_fields(const Op& op, const nvinfer1::PluginFieldCollection* fields);

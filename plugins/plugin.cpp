@@ -3,6 +3,7 @@
 #include "core/call.h"
 #include "core/registry.h"
 #include "host.h"
+#include "layout.h"
 
 namespace opgraft::trt {
 namespace {
@@ -33,6 +34,8 @@ DataType to_trt(DType type) {
 Spec spec_of(DataType type, const TrtDims& dims) {
   return {from_trt(type), {dims.d, dims.d + dims.nbDims}};
 }
+
+bool is_channels_last(const PluginTensorDesc& desc) { return desc.format == TensorFormat::kHWC8; }
 
 const IDimensionExpr* build(const Dim& dim, const DimsExprs* inputs, IExprBuilder& builder) {
   DimensionOperation operation;
@@ -130,8 +133,8 @@ class Plugin final : public IPluginV3,
       }
       return true;
     };
-    return tensors[position].desc.format == TensorFormat::kLINEAR &&
-           std::any_of(signatures_.begin(), signatures_.end(), matches);
+    return std::any_of(signatures_.begin(), signatures_.end(), matches) &&
+           takes_format(op_, settings_.attrs, tensors, position, input_count, output_count);
   }
 
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
@@ -154,7 +157,9 @@ class Plugin final : public IPluginV3,
         largest.in.push_back(spec_of(inputs[i].desc.type, inputs[i].max));
       for (int32_t i = 0; i < output_count; ++i)
         largest.out.push_back(spec_of(outputs[i].desc.type, outputs[i].max));
-      return largest.workspace(Device::kCuda);
+      const bool last = std::any_of(inputs, inputs + input_count,
+                                    [](const auto& each) { return is_channels_last(each.desc); });
+      return (last ? with_channels_last(largest) : largest).workspace(Device::kCuda);
     });
   }
 
@@ -176,7 +181,8 @@ class Plugin final : public IPluginV3,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
     return status([&] {
-      run({problem(input_descs, input_count_), inputs, outputs, workspace, stream, settings_.tf32},
+      const Problem checked = problem(input_descs, input_count_);
+      run({checked, inputs, outputs, workspace, stream, settings_.tf32, {}, settings_.packed},
           Device::kCuda);
     });
   }
@@ -188,7 +194,9 @@ class Plugin final : public IPluginV3,
   Problem problem(const PluginTensorDesc* inputs, size_t count) const {
     std::vector<Spec> specs;
     for (size_t i = 0; i < count; ++i) specs.push_back(spec_of(inputs[i].type, inputs[i].dims));
-    return Problem::checked(op_, settings_.attrs, std::move(specs));
+    const Problem linear = Problem::checked(op_, settings_.attrs, std::move(specs));
+    return std::any_of(inputs, inputs + count, is_channels_last) ? with_channels_last(linear)
+                                                                 : linear;
   }
 
   const Op& op_;

@@ -100,7 +100,7 @@ def test_rows_are_kept_when_a_later_one_fails(monkeypatch, tmp_path):
         yield __import__("a_missing_peer")
 
     monkeypatch.setattr(command, "GROUPS", {"failing": failing, "lacking": lacking})
-    monkeypatch.setattr(sys, "argv", ["benchmarks", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "failing", "lacking", "--out", str(tmp_path)])
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     with pytest.raises(SystemExit, match="These failed: failing"):

@@ -1,13 +1,12 @@
 """What nvcc made of the kernels, and what the libraries link and export."""
 
-import functools
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import opgraft
+from benchmarks import machine_code
 from opgraft._libraries import core_library
 from opgraft._native import library
 from opgraft.testing import _backends as backends
@@ -15,23 +14,13 @@ from opgraft.testing import _backends as backends
 from .support import native
 
 
-@functools.cache
 def kernels():
     """The instructions of each kernel, for the newest architecture that was built."""
     if not library().cuda:
         pytest.skip("this build has no CUDA kernels")
-    if not (cuobjdump := native.tool("cuobjdump")):
+    if not native.tool("cuobjdump"):
         pytest.skip("cuobjdump is not installed")
-    listing = subprocess.check_output([cuobjdump, "-lelf", core_library()], text=True)
-    newest = max(re.findall(r"sm_(\d+)", listing), key=int)
-    dump = subprocess.check_output(
-        [cuobjdump, "-sass", "-arch", f"sm_{newest}", core_library()],
-        env={"PATH": str(native.CUDA_TOOLS) + ":" + str(Path(cuobjdump).parent)},
-        stderr=subprocess.DEVNULL,
-    )
-    text = subprocess.check_output(["c++filt"], input=dump).decode()
-    pieces = (piece.partition("\n") for piece in text.split("Function : ")[1:])
-    return int(newest), {name: code for name, _, code in pieces}
+    return machine_code.kernels(core_library())
 
 
 def matching(pattern):
@@ -57,7 +46,7 @@ def test_no_kernel_spills():
         "shift_runs<uint4",
         r"(interlace_(forward|backward)|map_\w+)<(float, 4|\S+, 8)[,>]",
         "prepare<",
-        r"attend<(float, 4|\S+, 8),",
+        r"attend<(float, 4|\S+, 8)[,>]",
         r"pool_boxes<(float, 4|\S+, 8),",
     ],
 )

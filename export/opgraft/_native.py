@@ -51,6 +51,8 @@ class Arg:
     is_list: bool
     coordinates: bool
     is_count: bool
+    is_image: bool = False  # an extension that was built earlier states neither of these
+    packs: bool = False
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,9 @@ struct Call {
   void* stream = nullptr;
   bool tf32 = false;  // whether fp32 products may round their operands to TF32
   Threads threads = {};
+  // Whether the elements of the input that `packs` lie in the order [O, kh, kw, C], whatever its
+  // shape says. A loader arranges a constant so once, and spares every call that work. CUDA only.
+  bool packed = false;
 
   template <class T>
   const T* in(int index) const {

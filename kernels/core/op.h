@@ -41,6 +41,11 @@ struct Arg {
   bool coordinates = false;
   // The output says how much of a padded result is used, so unlike rows may well share its value.
   bool count = false;
+  // The tensor is [N, C, H, W], or [N, H, W, C] if the attribute `channels_last` is 1. The CUDA
+  // kernel prefers the second, so its plugin offers TensorRT that layout.
+  bool image = false;
+  // The input is [O, C, kh, kw], and the CUDA kernel can also read it as Call::packed says.
+  bool packs = false;
 };
 
 // What a node computes in, when a float32 model is exported in 16 bits.

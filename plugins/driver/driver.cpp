@@ -17,7 +17,7 @@ using namespace nvinfer1;
 
 // Filled in by opgraft/testing/_plugin_host.py. An output has what the plugin is expected to give.
 struct Tensor {
-  int64_t type, rank, dims[Dims::MAX_DIMS], largest[Dims::MAX_DIMS], bytes;
+  int64_t type, format, rank, dims[Dims::MAX_DIMS], largest[Dims::MAX_DIMS], bytes;
   void* host;
 };
 
@@ -62,7 +62,7 @@ Dims dims_of(int64_t rank, const int64_t* extents) {
 
 PluginTensorDesc desc_of(const Tensor& tensor) {
   return {dims_of(tensor.rank, tensor.dims), static_cast<DataType>(tensor.type),
-          TensorFormat::kLINEAR, 1};
+          static_cast<TensorFormat>(tensor.format), 1};
 }
 
 // Asks for the output types and shapes, and gives every tensor as the builder sees it.
@@ -111,12 +111,15 @@ void check_formats(IPluginV3OneBuild& build, const std::vector<DynamicPluginTens
   const int count = static_cast<int>(descs.size());
   for (int position = 0; position < count; ++position) {
     std::vector<DynamicPluginTensorDesc> offer = descs;
-    for (int later = position + 1; later < count; ++later) offer[later].desc.type = DataType::kINT8;
+    for (int later = position + 1; later < count; ++later) {
+      offer[later].desc.type = DataType::kINT8;
+      offer[later].desc.format = TensorFormat::kCHW32;
+    }
     const auto accepted = [&] {
       return build.supportsFormatCombination(position, offer.data(), inputs, count - inputs);
     };
     expect(accepted(), "a right format was refused");
-    offer[position].desc.format = TensorFormat::kHWC8;
+    offer[position].desc.format = TensorFormat::kCHW2;
     expect(!accepted(), "a vectorised format was accepted");
     offer[position] = descs[position];
     offer[position].desc.type = DataType::kINT8;

@@ -120,6 +120,7 @@ def spiked(shape, index, value):
 
 
 moments.case("first_is_an_outlier", spiked((16, 2, 2048), (0, slice(None), 0), 0.0))
+moments.case("many_small_planes", spiked((32, 3, 49), (3, 1, 48), float("nan")))
 moments.case("nan_stays_in_its_channel", spiked((8, 3, 49), (3, 1, 48), float("nan")))
 moments.bad("rank", lambda: [randn(4)], r"input of shape \[N, C, ...\]")
 sums.bad(

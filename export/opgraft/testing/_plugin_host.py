@@ -1,7 +1,7 @@
 """Calls plugins/driver/driver.cpp. It imports no torch, so that a worker can use it."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ Arrays = list[NDArray[Any]]
 
 TRT_TYPES = {"float32": 0, "float16": 1, "int32": 3, "bool": 4, "bfloat16": 7, "int64": 8}
 TRT_FIELD_TYPES = {"float32": 1, "int32": 5, "int64": 10}
+_HWC8 = 2
 
 
 class Field(ctypes.Structure):
@@ -24,6 +25,7 @@ class Field(ctypes.Structure):
 class Tensor(ctypes.Structure):
     _fields_ = (
         ("type", ctypes.c_int64),
+        ("format", ctypes.c_int64),
         ("rank", ctypes.c_int64),
         ("dims", ctypes.c_int64 * 8),
         ("largest", ctypes.c_int64 * 8),
@@ -40,15 +42,24 @@ def drive(
     arrays: Arrays,
     largest: list[list[int]],
     outputs: Arrays,
+    in_hwc8: Collection[int] = (),
 ) -> Arrays:
-    """`fields` maps names to arrays, and `outputs` are arrays of the expected types and shapes."""
+    """`fields` maps names to arrays, and `outputs` are arrays of the expected types and shapes.
+
+    `in_hwc8` has the positions, among inputs and then outputs, of those with that format.
+    """
     packed = [
         Field(name.encode(), value.ctypes.data, TRT_FIELD_TYPES[str(value.dtype)], value.size)
         for name, value in fields.items()
     ]
     tensors = [
-        Tensor(TRT_TYPES[str(a.dtype)], a.ndim, a.shape, tuple(top), a.nbytes, a.ctypes.data)
-        for a, top in zip(arrays + outputs, largest + [[]] * len(outputs), strict=True)
+        Tensor(
+            *(TRT_TYPES[str(a.dtype)], _HWC8 if position in in_hwc8 else 0),
+            *(a.ndim, a.shape, tuple(top), a.nbytes, a.ctypes.data),
+        )
+        for position, (a, top) in enumerate(
+            zip(arrays + outputs, largest + [[]] * len(outputs), strict=True)
+        )
     ]
     function = ctypes.CDLL(driver).opgraft_drive_plugin
     function.restype = ctypes.c_char_p

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._cache import cache_folder
 from .._errors import UnavailableError, require_module
 from .._libraries import installed
 from .._registry import libraries
@@ -41,9 +42,8 @@ def _run(*command: object) -> str:
 @contextmanager
 def _cached(kind: str, key: Iterable[bytes]) -> Iterator[Path]:
     """A folder for this key, which no other process works in meanwhile."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opgraft")
     digest = hashlib.sha256(b"\0".join(key)).hexdigest()[:16]
-    folder = Path(os.environ.get("OPGRAFT_CACHE") or home, f"{kind}-{digest}").absolute()
+    folder = cache_folder() / f"{kind}-{digest}"
     folder.mkdir(parents=True, exist_ok=True)
     with require_module("filelock", "extension").FileLock(folder / "lock"):
         yield folder

@@ -56,6 +56,7 @@ class Record:
     calls: Counter[str] = field(default_factory=Counter)
     launches: list[Launch] = field(default_factory=list)
     instructions: Counter[str] = field(default_factory=Counter)  # by opcode, for each warp
+    accessed_bytes: int = 0  # of device memory, each time that a thread reads or writes them
 
 
 _faults: list[str] = []
@@ -66,6 +67,7 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(Path(os.environ[_VARIABLE], "libcudart.so")))
     loaded.simulator_settings.restype = ctypes.POINTER(_Settings)
     loaded.simulator_live_bytes.restype = ctypes.c_size_t
+    loaded.simulator_accessed_bytes.restype = ctypes.c_size_t
     loaded.simulator_take_record.restype = ctypes.c_char_p
     return loaded
 
@@ -85,10 +87,12 @@ def watching(**changes: int) -> Iterator[Record]:
     for name, value in changes.items():
         setattr(settings, name, value)
     _take_record()
+    accessed = library().simulator_accessed_bytes()
     try:
         yield record
     finally:
         vars(record).update(vars(_take_record()))
+        record.accessed_bytes = library().simulator_accessed_bytes() - accessed
         for name, value in before.items():
             setattr(settings, name, value)
 

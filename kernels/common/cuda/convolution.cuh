@@ -13,15 +13,24 @@ class Packer {
   static constexpr int kPixelLanes = 8;  // threads side by side along the pixels
   static constexpr int kPixels = kPixelLanes * kWidth;
 
-  Packer(const conv::Geometry& g, const conv::Packed& packed, const T* x, const T* weight)
+  Packer(const Call& call, const conv::Geometry& g, const conv::Packed& packed, const T* x,
+         const T* weight)
       : g(g),
         packed(packed),
         group_chunks(packed.group_chunks),
         segment_chunks(packed.segment_chunks),
         x_(x),
         weight_(weight),
-        weight_blocks_(
-            static_cast<int>(ceil_div(g.out.channels * g.taps() * packed.group_chunks, kThreads))) {
+        weight_channel_stride_(call.packed ? 1 : g.taps()),
+        weight_tap_stride_(call.packed ? g.group_inputs : 1) {
+    const bool ready = weight_channel_stride_ == 1 && packed.segment_channels % kWidth == 0 &&
+                       common_alignment({weight}) == kVectorBytes;
+    weights =
+        ready ? reinterpret_cast<const uint4*>(weight) : reinterpret_cast<uint4*>(packed.weights);
+    weight_blocks_ =
+        ready
+            ? 0
+            : static_cast<int>(ceil_div(g.out.channels * g.taps() * packed.group_chunks, kThreads));
     const bool aligned = common_alignment({x}) == kVectorBytes;
     const bool as_given =
         aligned && g.in.channel_stride == 1 && packed.segment_channels % kWidth == 0;
@@ -51,7 +60,7 @@ class Packer {
   conv::Geometry g;
   conv::Packed packed;
   Divider32 group_chunks, segment_chunks;
-  const uint4* input;
+  const uint4 *input, *weights;
 
  private:
   struct Channels {
@@ -71,10 +80,11 @@ class Packer {
     if (o >= g.out.channels) return;
     const auto [tap, chunk] = group_chunks(static_cast<int>(index - o * per_output));
     const auto [first, count] = channels_in(chunk);
+    const T* from = weight_ + o * g.group_inputs * g.taps() + tap * weight_tap_stride_;
     Pack<T, kWidth> pack;
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) {
-      if (c < count) pack.set(c, weight_[(o * g.group_inputs + first + c) * g.taps() + tap]);
+      if (c < count) pack.set(c, from[(first + c) * weight_channel_stride_]);
     }
     store(reinterpret_cast<T*>(packed.weights + index), pack);
   }
@@ -117,7 +127,7 @@ class Packer {
   }
 
   const T *x_, *weight_;
-  int weight_blocks_, tiles_per_image_;
+  int weight_channel_stride_, weight_tap_stride_, weight_blocks_, tiles_per_image_;
   bool vector_loads_;  // whether planes of the input are whole, aligned vectors
 };
 
@@ -129,20 +139,37 @@ struct Convolution {
       : groups(packer.g.groups),
         columns(packer.g.group_outputs),
         chunks(packer.g.taps() * packer.packed.group_chunks),
-        weights(reinterpret_cast<const uint4*>(packer.packed.weights)),
+        run(1),
+        weights(packer.weights),
         packer(packer),
         biases(biases),
         y(y),
         out_plane(packer.g.out.plane()),
         out_width(packer.g.out.w),
-        kernel_width(packer.g.x.kernel) {}
+        kernel_width(packer.g.x.kernel) {
+    if (packer.packed.segment_chunks % gemm::kStageChunks == 0)
+      run = packer.packed.segment_chunks / gemm::kStageChunks;
+    const conv::Images& out = packer.g.out;
+    const bool aligned = common_alignment({y}) == kVectorBytes;
+    along_columns = aligned && out.channel_stride == 1 && columns % gemm::kLaneColumns == 0;
+    along_rows = aligned && out.pixel_stride == 1 && out.plane() % 8 == 0;
+  }
 
   OPGRAFT_DEVICE float bias(int column) const { return biases ? to_float(biases[column]) : 0.f; }
 
   struct Sink {
-    OPGRAFT_DEVICE void operator()(int column, float value) const {
-      pixel[column * stride] = from_float<T>(value);
+    template <int kCount>
+    OPGRAFT_DEVICE void operator()(int column, const float (&values)[kCount]) const {
+      constexpr int kWidth = std::min(kCount, int{kPerVector<T>});
+#pragma unroll
+      for (int first = 0; first < kCount; first += kWidth) {
+        float part[kWidth];
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) part[i] = values[first + i];
+        store(pixel + column * stride + first, from_floats<T>(part));
+      }
     }
+
     T* pixel;
     int64_t stride;
   };
@@ -153,7 +180,8 @@ struct Convolution {
     return {y + n * out.image_stride + at * out.pixel_stride, out.channel_stride};
   }
 
-  int groups, columns, chunks;
+  int groups, columns, chunks, run;
+  bool along_columns, along_rows;
   const uint4* weights;
   Packer<T> packer;
   const T* biases;

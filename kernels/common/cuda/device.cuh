@@ -50,12 +50,17 @@ OPGRAFT_DEVICE Layout& shared() {
 
 OPGRAFT_DEVICE int64_t global_thread() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
+// For an input that cannot be absent.
 template <class T>
-OPGRAFT_DEVICE float read(const Reals<T>& reals, int64_t i) {
-  if (!reals.data) return reals.fill;
+OPGRAFT_DEVICE float read_given(const Reals<T>& reals, int64_t i) {
   if (sizeof(T) < sizeof(float) && reals.narrow)
     return to_float(static_cast<const T*>(reals.data)[i]);
   return static_cast<const float*>(reals.data)[i];
+}
+
+template <class T>
+OPGRAFT_DEVICE float read(const Reals<T>& reals, int64_t i) {
+  return reals.data ? read_given(reals, i) : reals.fill;
 }
 
 // Every lane gets the total, added in a fixed order.
@@ -74,7 +79,7 @@ OPGRAFT_DEVICE void activate(float (&x)[kCount], Activation activation) {
   } else if (activation != Activation::kNone) {
     const float top = activation == Activation::kRelu6 ? 6.f : INFINITY;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = x[i] < 0.f ? 0.f : x[i] > top ? top : x[i];
+    for (int i = 0; i < kCount; ++i) x[i] = at_most(at_least(x[i], 0.f), top);
   }
 }
 

@@ -4,15 +4,19 @@
 //
 // K is counted in 16-byte chunks. A `Source` gives:
 //   int groups, columns, chunks      columns and chunks are for one group
+//   int run                          steps for which each cursor moves on in a straight line
 //   const uint4* weights             [groups * columns, chunks]
 //   using Large                      its tile where there are rows enough
 //   int rows()
 //   Row row(int index, bool valid)   what a thread keeps for each row that it loads
 //   Step step(int group, int chunk)  what those rows share; chunk may be past the end
-//   Pending fetch(to, Row, Step)     starts on one chunk for shared memory, by copy_async or loads
-//   void land(to, Pending)           stores what was loaded, after a stage has been multiplied
+//   Cursor cursor(Row, Step)         where that chunk of the row is
+//   Pending fetch(to, Cursor&)       starts on the chunk, by copy_async or loads, and moves on a
+//   step void land(to, Cursor, Pending)   stores what was loaded, after a stage has been multiplied
 //   float bias(int column)           column counts through all groups
-//   Sink sink(int index)             then sink(column, value) writes one result
+//   Sink sink(int index)             then sink(column, values) writes neighbours in memory
+//   bool along_columns               whether kLaneColumns columns of a row are such neighbours
+//   bool along_rows                  or up to 8 rows of a column, which needs kDenseRows
 #pragma once
 
 #include "common/cuda/device.cuh"
@@ -22,8 +26,9 @@ namespace gemm {
 
 constexpr int kStageChunks = 4;  // of K, in each row of a stage
 constexpr int kRowsPerPass = kThreads / kStageChunks;
-constexpr int kSharedBytes = 64 * 1024;  // the most that Turing gives a block
+constexpr int kSharedBytes = 48 * 1024;  // two blocks fit on every GPU from Ampere on
 constexpr int kMmaRows = 16, kMmaColumns = 8;
+constexpr int kLaneColumns = 8;  // of the results
 
 template <int kRows_, int kColumns_, int kRowWarps_>
 struct Tile {
@@ -33,6 +38,18 @@ struct Tile {
   static constexpr int kM = kWarpRows / kMmaRows, kN = kWarpColumns / kMmaColumns;
   static constexpr int kStageSize = (kRows + kColumns) * kStageChunks;
   static constexpr int kStages = kSharedBytes / (kStageSize * kVectorBytes);
+  static constexpr int kLaneRows = 2 * kM;
+  static_assert(2 * kN == kLaneColumns);
+
+  // Rows and columns are loaded out of order, so that each lane's results are neighbours. These
+  // give the one that belongs at a place in a stage.
+  OPGRAFT_DEVICE static int row_at(int place) {
+    return place / kWarpRows * kWarpRows + place % 8 * kLaneRows + place % kWarpRows / 8;
+  }
+  OPGRAFT_DEVICE static int column_at(int place) {
+    const int within = place % kWarpColumns;
+    return place - within + within % 8 / 2 * kLaneColumns + within / 8 * 2 + within % 2;
+  }
 };
 
 using Small = Tile<64, 64, 4>;
@@ -42,10 +59,22 @@ OPGRAFT_DEVICE int slot(int row, int chunk) {
   return row * kStageChunks + (chunk ^ (row >> 1 & 3));
 }
 
+// The slots, in a stage, of the first rows that this lane names to ldmatrix.
+struct LaneSlots {
+  OPGRAFT_DEVICE LaneSlots(int first_row, int first_column) {
+    const int lane = threadIdx.x % kWarpSize;
+    a = slot(first_row + lane % 16, lane / 16);
+    b = slot(first_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  }
+
+  int a, b;
+};
+
+// Fragments are a multiple of the swizzle's period apart.
 template <class T, int kM, int kN>
-OPGRAFT_DEVICE void multiply_on_tensor_cores(float (&sum)[kM][kN][4], const uint4* a,
-                                             const uint4* b) {
-  const int lane = threadIdx.x % kWarpSize;
+OPGRAFT_DEVICE void multiply_on_tensor_cores(float (&sum)[kM][kN][4], const uint4* stage,
+                                             const LaneSlots& own) {
+  constexpr int kFragmentSlots = 16 * kStageChunks;
   const auto fragment = [](uint32_t (&r)[4], const uint4* row) {
     load_matrices(r, row);
     if constexpr (std::is_same_v<T, float>) {
@@ -57,13 +86,12 @@ OPGRAFT_DEVICE void multiply_on_tensor_cores(float (&sum)[kM][kN][4], const uint
   for (int chunk = 0; chunk < kStageChunks; chunk += 2) {
     uint32_t columns[kN / 2][4];
 #pragma unroll
-    for (int n = 0; n < kN / 2; ++n) {
-      fragment(columns[n], b + slot(n * 16 + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
-    }
+    for (int n = 0; n < kN / 2; ++n)
+      fragment(columns[n], stage + (own.b ^ chunk) + n * kFragmentSlots);
 #pragma unroll
     for (int m = 0; m < kM; ++m) {
       uint32_t rows[4];
-      fragment(rows, a + slot(m * kMmaRows + lane % 16, chunk + lane / 16));
+      fragment(rows, stage + (own.a ^ chunk) + m * kFragmentSlots);
 #pragma unroll
       for (int n = 0; n < kN; ++n) {
         mma<T>(sum[m][n], rows, columns[n / 2][n % 2 * 2], columns[n / 2][n % 2 * 2 + 1]);
@@ -105,96 +133,123 @@ OPGRAFT_DEVICE bool on_tensor_cores() {
   return !kExact && (std::is_same_v<T, Half> || has_ampere_mma());
 }
 
+// `first_row` and `first_column` are the warp's.
+template <class Shape, class Source>
+OPGRAFT_DEVICE void write_results(const Source& source, const float (&sum)[Shape::kM][Shape::kN][4],
+                                  int rows, int group, int first_row, int first_column) {
+  constexpr int kRowStep = Source::kDenseRows ? 1 : 8;
+  const int lane = threadIdx.x % kWarpSize;
+  const int row = first_row + lane / 4 * (Source::kDenseRows ? Shape::kLaneRows : 1);
+  const int column = first_column + lane % 4 * kLaneColumns, left = source.columns - column;
+  if (row >= rows || left <= 0) return;
+  const int start = group * source.columns + column;
+  float bias[kLaneColumns];
+#pragma unroll
+  for (int n = 0; n < kLaneColumns; ++n) bias[n] = source.bias(start + min(n, left - 1));
+  const auto result = [&](int m, int n) { return sum[m / 2][n / 2][m % 2 * 2 + n % 2] + bias[n]; };
+
+  if (Source::kDenseRows && source.along_rows) {
+    const auto sink = source.sink(row);
+#pragma unroll
+    for (int n = 0; n < kLaneColumns; ++n) {
+      float values[Shape::kLaneRows];
+#pragma unroll
+      for (int m = 0; m < Shape::kLaneRows; ++m) values[m] = result(m, n);
+      if (n < left) sink(start + n, values);
+    }
+    return;
+  }
+#pragma unroll
+  for (int m = 0; m < Shape::kLaneRows; ++m) {
+    if (row + m * kRowStep >= rows) break;
+    const auto sink = source.sink(row + m * kRowStep);
+    float values[kLaneColumns];
+#pragma unroll
+    for (int n = 0; n < kLaneColumns; ++n) values[n] = result(m, n);
+    if (source.along_columns) {
+      sink(start, values);
+      continue;
+    }
+#pragma unroll
+    for (int n = 0; n < kLaneColumns; ++n) {
+      if (n < left) sink(start + n, {values[n]});
+    }
+  }
+}
+
 template <class T, bool kExact, class Shape, class Source>
 OPGRAFT_DEVICE void compute_tile(const Source& source, int rows, int group, int first_row,
                                  int first_column) {
-  constexpr int kPasses = Shape::kRows / kRowsPerPass;
+  constexpr int kPasses = Shape::kRows / kRowsPerPass,
+                kWeightPasses = Shape::kColumns / kRowsPerPass;
+  constexpr int kAhead = Shape::kStages - 1;
   const int load_row = threadIdx.x / kStageChunks, load_chunk = threadIdx.x % kStageChunks;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = threadIdx.x / kWarpSize;
   const int warp_row = warp % Shape::kRowWarps * Shape::kWarpRows;
   const int warp_column = warp / Shape::kRowWarps * Shape::kWarpColumns;
   const bool busy = first_row + warp_row < rows && first_column + warp_column < source.columns;
-  const int steps = (source.chunks + kStageChunks - 1) / kStageChunks;
+  const int steps = (source.chunks + kStageChunks - 1) / kStageChunks + kAhead;
+  const int first_product = busy ? kAhead : steps;
   uint4* ring = &shared<uint4>();
+  const LaneSlots lane_slots(warp_row, Shape::kRows + warp_column);
 
   typename Source::Row own[kPasses];
-  typename Source::Pending pending[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int row = first_row + pass * kRowsPerPass + load_row;
+    const int place = pass * kRowsPerPass + load_row;
+    const int row = first_row + (Source::kDenseRows ? Shape::row_at(place) : place);
     own[pass] = source.row(row, row < rows);
   }
-  const int column = first_column + load_row;
-  const unsigned weights = unsigned(group * source.columns + column) * source.chunks;
-  // This thread's first slot in a stage. Passes are a multiple of the swizzle's period apart.
-  const auto target = [&](int step, int pass) {
-    return ring + step % Shape::kStages * Shape::kStageSize + slot(load_row, load_chunk) +
-           pass * kThreads;
-  };
-  // Always commits, so that a wait counts the same number of groups at the end of K.
-  const auto prefetch = [&](int step) {
-    if (step < steps) {
-      const int chunk = step * kStageChunks + load_chunk;
-      const auto shared_part = source.step(group, chunk);
+  const int column = first_column + Shape::column_at(load_row);
+
+  // Each step loads one stage and multiplies the one after it in the ring, which is the oldest.
+  // The first steps have nothing to multiply, and the last ones load zeros.
+  float sum[Shape::kM][Shape::kN][4] = {};
+  int stage = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps;) {
+    const int chunk = step * kStageChunks + load_chunk;
+    const int columns_left = chunk < source.chunks ? source.columns - column : 0;
+    const uint4* weights =
+        source.weights + int64_t{group * source.columns + column} * source.chunks + chunk;
+    const auto shared_part = source.step(group, chunk);
+    typename Source::Cursor cursors[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      cursors[pass] = source.cursor(own[pass], shared_part);
+#pragma unroll 1
+    for (const int end = min(step + source.run, steps); step < end;
+         ++step, weights += kStageChunks) {
+      wait_copies<kAhead - 1>();
+      __syncthreads();  // the oldest stage has arrived, and every warp is done with this one
+      // Passes are a multiple of the swizzle's period apart.
+      uint4* target = ring + stage + slot(load_row, load_chunk);
+      typename Source::Pending pending[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass)
-        pending[pass] = source.fetch(target(step, pass), own[pass], shared_part);
+        pending[pass] = source.fetch(target + pass * kThreads, cursors[pass]);
 #pragma unroll
-      for (int pass = 0; pass < Shape::kColumns / kRowsPerPass; ++pass) {
-        const bool valid = chunk < source.chunks && column + pass * kRowsPerPass < source.columns;
-        const unsigned from = weights + pass * kRowsPerPass * unsigned(source.chunks) + chunk;
-        copy_async(target(step, kPasses + pass), source.weights + (valid ? from : 0), valid);
+      for (int pass = 0; pass < kWeightPasses; ++pass)
+        copy_async(target + (kPasses + pass) * kThreads,
+                   weights + int64_t{pass * kRowsPerPass} * source.chunks,
+                   pass * kRowsPerPass < columns_left);
+      commit_copies();
+
+      stage = stage == kAhead * Shape::kStageSize ? 0 : stage + Shape::kStageSize;
+      if (step >= first_product && on_tensor_cores<T, kExact>()) {
+        multiply_on_tensor_cores<T>(sum, ring + stage, lane_slots);
+      } else if (step >= first_product) {
+        multiply_exactly<T>(sum, ring + stage + warp_row * kStageChunks,
+                            ring + stage + (Shape::kRows + warp_column) * kStageChunks);
       }
-    }
-    commit_copies();
-  };
-  const auto land = [&](int step) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (step < steps) source.land(target(step, pass), pending[pass]);
+      for (int pass = 0; pass < kPasses; ++pass)
+        source.land(target + pass * kThreads, cursors[pass], pending[pass]);
     }
-  };
-
-  float sum[Shape::kM][Shape::kN][4] = {};
-#pragma unroll 1
-  for (int step = 0; step < Shape::kStages - 1; ++step) prefetch(step), land(step);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    wait_copies<Shape::kStages - 2>();
-    __syncthreads();  // this stage has arrived, and every warp is done with the one before
-    prefetch(step + Shape::kStages - 1);
-    const uint4* stage = ring + step % Shape::kStages * Shape::kStageSize;
-    const uint4* a = stage + warp_row * kStageChunks;
-    const uint4* b = stage + (Shape::kRows + warp_column) * kStageChunks;
-    if (busy && on_tensor_cores<T, kExact>()) {
-      multiply_on_tensor_cores<T>(sum, a, b);
-    } else if (busy) {
-      multiply_exactly<T>(sum, a, b);
-    }
-    land(step + Shape::kStages - 1);
   }
+  wait_copies<0>();
   __syncthreads();  // before the next tile overwrites the ring
-
-  const int lane_column = first_column + warp_column + lane % 4 * 2;
-  const int group_start = group * source.columns;
-  float bias[2 * Shape::kN];
-#pragma unroll
-  for (int n = 0; n < 2 * Shape::kN; ++n) {
-    bias[n] = source.bias(group_start +
-                          min(lane_column + n / 2 * kMmaColumns + n % 2, source.columns - 1));
-  }
-#pragma unroll
-  for (int m = 0; m < 2 * Shape::kM; ++m) {
-    const int row = first_row + warp_row + m * 8 + lane / 4;
-    if (row >= rows) break;
-    const auto sink = source.sink(row);
-#pragma unroll
-    for (int n = 0; n < 2 * Shape::kN; ++n) {
-      const int at = lane_column + n / 2 * kMmaColumns + n % 2;
-      if (at < source.columns)
-        sink(group_start + at, sum[m / 2][n / 2][m % 2 * 2 + n % 2] + bias[n]);
-    }
-  }
+  write_results<Shape>(source, sum, rows, group, first_row + warp_row, first_column + warp_column);
 }
 
 template <class Shape, class Source>
@@ -231,8 +286,6 @@ __global__ void __launch_bounds__(kThreads, kExact || (!OPGRAFT_AMPERE) ? 1 : 2)
 template <class T, class Source>
 void launch_gather_gemm(const Call& call, const Source& source, int64_t most_rows) {
   constexpr int kBlocksPerMultiprocessor = 2;
-  require(int64_t{source.groups} * source.columns * source.chunks <= UINT32_MAX,
-          "expected packed weights of less than 64 GiB");
   const int multiprocessors = multiprocessor_count();
   const int64_t blocks = std::min<int64_t>(gemm::tile_count<gemm::Small>(source, most_rows),
                                            multiprocessors * kBlocksPerMultiprocessor);

@@ -51,6 +51,25 @@ __device__ __forceinline__ void store_words(void* to, const uint32_t (&w)[2]) {
                : "memory");
 }
 
+// NaN stays NaN in both, and neither branches.
+__device__ __forceinline__ float at_least(float x, float low) {
+#if OPGRAFT_AMPERE
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+  return x;
+#else
+  return x < low ? low : x;
+#endif
+}
+
+__device__ __forceinline__ float at_most(float x, float high) {
+#if OPGRAFT_AMPERE
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
+  return x;
+#else
+  return x > high ? high : x;
+#endif
+}
+
 // a * b + c, on pairs of fp16 numbers.
 __device__ __forceinline__ uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
@@ -118,7 +137,9 @@ __device__ __forceinline__ void load_matrices(uint32_t (&r)[4], const void* row)
 }
 
 __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
-#if OPGRAFT_AMPERE
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900  // where the other rounding takes three steps
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif OPGRAFT_AMPERE
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
 #endif
   return bits;

@@ -107,10 +107,12 @@ template <class T, int kWidth>
 OPGRAFT_DEVICE void add_sample(const Pixels<const T>& image, Point<float> point,
                                float (&sums)[kWidth]) {
   const ClampedSample<float> sample(point, image.height, image.width);
-  if (!sample.inside()) return;
-  Pack<T, kWidth> at[kCorners];
+  Pack<T, kWidth> at[kCorners] = {};  // a sample that is outside adds zeros, and takes no branch
 #pragma unroll
-  for (int k = 0; k < kCorners; ++k) at[k] = load<kWidth>(image.at(sample.pixel(k)));
+  for (int k = 0; k < kCorners; ++k) {
+    const T* pixel = image.at(sample.pixel(k));
+    if (sample.inside()) at[k] = load<kWidth>(pixel);
+  }
 #pragma unroll
   for (int k = 0; k < kCorners; ++k) add_scaled(at[k], sample.weight(k), sums);
 }

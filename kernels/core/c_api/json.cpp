@@ -62,7 +62,9 @@ std::string of_arg(const Arg& arg) {
                  {"when_absent", arg.when_absent ? number(*arg.when_absent) : "null"},
                  {"is_list", flag(arg.list)},
                  {"coordinates", flag(arg.coordinates)},
-                 {"is_count", flag(arg.count)}});
+                 {"is_count", flag(arg.count)},
+                 {"is_image", flag(arg.image)},
+                 {"packs", flag(arg.packs)}});
 }
 
 std::string of_attr(const Attr& attr) {

@@ -15,17 +15,18 @@
 
 namespace opgraft::cuda::channel_map {
 
-// The vectors that one thread has in flight, `step` elements apart.
-template <class T, int kWidth, class Map>
+// The vectors that one thread has in flight: those of every `step` elements that are among the
+// `length` from `first`.
+template <class T, int kWidth, class Map, class Int>
 class Batch {
  public:
-  OPGRAFT_DEVICE Batch(const Map& map, int64_t first, int64_t step, int64_t end)
-      : first_(first), step_(step), end_(end) {
+  OPGRAFT_DEVICE Batch(const Map& map, int64_t first, Int step, Int length)
+      : first_(first), step_(step), length_(length) {
 #pragma unroll
     for (int u = 0; u < Map::kUnroll; ++u) {
 #pragma unroll
       for (int j = 0; j < kInputs; ++j) {
-        if (first + u * step < end && (j == 0 || map.in[j]))
+        if (u * step < length && (j == 0 || map.in[j]))
           loaded_[u][j] = load<kWidth>(map.in[j] + first + u * step);
       }
     }
@@ -36,7 +37,7 @@ class Batch {
   OPGRAFT_DEVICE void finish(const Map& map, Fill fill) const {
 #pragma unroll
     for (int u = 0; u < Map::kUnroll; ++u) {
-      if (first_ + u * step_ >= end_) break;
+      if (u * step_ >= length_) break;
       typename Map::Coefficients k[kWidth];
       fill(u, k);
       float x[kInputs][kWidth], y[kOutputs][kWidth];
@@ -54,7 +55,8 @@ class Batch {
  private:
   static constexpr int kInputs = std::extent_v<decltype(Map::in)>,
                        kOutputs = std::extent_v<decltype(Map::out)>;
-  int64_t first_, step_, end_;
+  int64_t first_;
+  Int step_, length_;
   Pack<T, kWidth> loaded_[Map::kUnroll][kInputs];
 };
 
@@ -62,13 +64,16 @@ template <int kWidth, class Map>
 constexpr int kTile = kThreads * Map::kUnroll * kWidth;
 
 // For planes of at least one vector, so that a vector meets at most two. While its loads are in
-// flight, a block tabulates the coefficients of the planes that its tile meets.
-template <class T, int kWidth, class Map>
+// flight, a block tabulates the coefficients of the planes that its tile meets. Planes are a
+// multiple of kRun long, so that a vector changes its plane only between such runs.
+template <class T, int kWidth, class Map, int kRun>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     map_planes(Map map, int64_t begin, int64_t end, TiledRows planes, Divider channels) {
   using Coefficients = typename Map::Coefficients;
   const int64_t tile = begin + int64_t{blockIdx.x} * kTile<kWidth, Map>;
-  const Batch<T, kWidth, Map> batch(map, tile + threadIdx.x * kWidth, kThreads * kWidth, end);
+  const int own = threadIdx.x * kWidth;
+  const int length = static_cast<int>(min(end - tile, int64_t{kTile<kWidth, Map>}));
+  const Batch<T, kWidth, Map, int> batch(map, tile + own, kThreads * kWidth, length - own);
 
   const TiledRows::Tile rows = planes.tile(tile);
   const int last = planes.place(rows, kTile<kWidth, Map> - 1).row;
@@ -79,15 +84,16 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   __syncthreads();
 
   batch.finish(map, [&](int u, Coefficients(&k)[kWidth]) {
-    const auto [row, left] = planes.place(rows, (u * kThreads + threadIdx.x) * kWidth);
+    const auto [row, left] = planes.place(rows, u * kThreads * kWidth + own);
     const Coefficients here = table[row], next = table[row + (left < kWidth)];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) k[i] = i < left ? here : next;
+    for (int i = 0; i < kWidth; ++i) k[i] = i < kRun || i / kRun * kRun < left ? here : next;
   });
 }
 
-// For shorter planes, as in channels-last data. `step` is a multiple of channels * inner, so each
-// element of a thread's vector keeps its channel, and its coefficients stay in registers.
+// For shorter planes, as in channels-last data, and for odd ones in a large batch. `step` is a
+// multiple of channels * inner, so each element of a thread's vector keeps its channel, and its
+// coefficients stay in registers.
 template <class T, int kWidth, class Map>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     map_interleaved(Map map, int64_t step, int64_t end, Divider inner, Divider channels) {
@@ -100,18 +106,19 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     own[i] = map.coefficients(channels(inner(first + i).quotient).remainder);
 #pragma unroll 1
   for (; first < end; first += Map::kUnroll * step) {
-    Batch<T, kWidth, Map>(map, first, step, end).finish(map, [&](int, Coefficients(&k)[kWidth]) {
+    const Batch<T, kWidth, Map, int64_t> batch(map, first, step, end - first);
+    batch.finish(map, [&](int, Coefficients(&k)[kWidth]) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) k[i] = own[i];
     });
   }
 }
 
-template <class T, int kWidth, class Map>
+template <class T, int kWidth, int kRun, class Map>
 void launch_planes(const Call& call, const norm::Geometry& g, const Map& map, int64_t begin,
                    int64_t end) {
   const TiledRows planes(g.inner, kTile<kWidth, Map>);
-  launch(call, map_planes<T, kWidth, Map>, ceil_div(end - begin, kTile<kWidth, Map>),
+  launch(call, map_planes<T, kWidth, Map, kRun>, ceil_div(end - begin, kTile<kWidth, Map>),
          planes.most_rows(kTile<kWidth, Map>) * sizeof(typename Map::Coefficients), map, begin, end,
          planes, Divider(g.channels));
 }
@@ -119,7 +126,7 @@ void launch_planes(const Call& call, const norm::Geometry& g, const Map& map, in
 template <class T, int kWidth, class Map>
 void launch_interleaved(const Call& call, const norm::Geometry& g, const Map& map, int64_t end) {
   // A thread takes enough vectors to pay for its coefficients, unless that leaves the chip idle.
-  constexpr int64_t kVectorsPerThread = 16, kThreadsPerMultiprocessor = 1024;
+  constexpr int64_t kVectorsPerThread = 32, kThreadsPerMultiprocessor = 1024;
   const int64_t vectors = end / kWidth, busy = multiprocessor_count() * kThreadsPerMultiprocessor;
   const int64_t threads = std::max(ceil_div(vectors, kVectorsPerThread),
                                    std::min(ceil_div(vectors, Map::kUnroll), busy));
@@ -131,16 +138,20 @@ void launch_interleaved(const Call& call, const norm::Geometry& g, const Map& ma
 
 template <class T, class Map>
 void run(const Call& call, const Map& map) {
-  constexpr int kWidth = kPerVector<T>;
+  constexpr int kWidth = kPerVector<T>, kLargeBatch = 32;
   const norm::Geometry g(call.problem);
   const int64_t in_vectors =
       vector_aligned(map.in) && vector_aligned(map.out) ? g.total() / kWidth * kWidth : 0;
-  if (g.inner >= kWidth) {
-    launch_planes<T, kWidth>(call, g, map, 0, in_vectors);
+  if (g.inner % kWidth == 0) {
+    launch_planes<T, kWidth, kWidth>(call, g, map, 0, in_vectors);
+  } else if (g.inner > kWidth && g.inner % (kWidth / 2) == 0) {
+    launch_planes<T, kWidth, kWidth / 2>(call, g, map, 0, in_vectors);
+  } else if (g.inner > kWidth && g.outer < kLargeBatch) {
+    launch_planes<T, kWidth, 1>(call, g, map, 0, in_vectors);
   } else {
     launch_interleaved<T, kWidth>(call, g, map, in_vectors);
   }
-  launch_planes<T, 1>(call, g, map, in_vectors, g.total());
+  launch_planes<T, 1, 1>(call, g, map, in_vectors, g.total());
 }
 
 }  // namespace opgraft::cuda::channel_map

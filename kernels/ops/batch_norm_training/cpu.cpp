@@ -14,11 +14,19 @@ using namespace training;
 struct Strip {
   int64_t channel(int64_t column) const { return (first + column) / inner % channels; }
 
-  int64_t first, width, inner, channels;
+  // A strip's rows are too short and too far apart for the processor to see them coming.
+  template <class T>
+  void prefetch(const T* at) const {
+    __builtin_prefetch(at + kRowsAhead * period);
+  }
+
+  static constexpr int kRowsAhead = 4;
+  int64_t first, width, inner, channels, period;
 };
 
 // Additions in a row in one lane. It bounds rounding, and keeps a chunk in cache for a second pass.
-constexpr int64_t kChain = 128;
+// Columns take longer ones, as each of their lanes is merged on its own.
+constexpr int64_t kChain = 128, kColumnChain = 512;
 
 template <class T>
 constexpr int64_t kChunk = kChain * kLanes<T>;
@@ -50,7 +58,10 @@ struct MomentReducer {
   void columns(const Strip& strip, int64_t rows, Visit visit, State* states) const {
     Vec<T> centre[kStripVectors<T>] = {}, distances[kStripVectors<T>] = {},
            squared[kStripVectors<T>] = {};
-    visit([&](int64_t at, auto lanes, int v) { centre[v] += load(x + at, lanes); });
+    visit([&](int64_t at, auto lanes, int v) {
+      strip.prefetch(x + at);
+      centre[v] += load(x + at, lanes);
+    });
     for (Vec<T>& total : centre) total /= static_cast<Wide<T>>(rows);
     visit([&](int64_t at, auto lanes, int v) {
       const Vec<T> distance = load(x + at, lanes) - centre[v];
@@ -108,6 +119,8 @@ struct Gradient : Backward<T> {
       for (int j = 0; j < 3; ++j) k[i / kLanes<T>][j][i % kLanes<T>] = own[j];
     }
     visit([&](int64_t i, auto lanes, int v) {
+      strip.prefetch(this->x + i);
+      strip.prefetch(this->dy + i);
       const auto [g, distance] = at(i, lanes, k[v]);
       plain[v] += g;
       centred[v] += g * distance;
@@ -149,7 +162,8 @@ void reduce_columns(const Call& call, const Geometry& g, const Split& split, con
   parallel_for(call, strips * split.splits, [&](int64_t task) {
     const int64_t part = task / strips, column = task % strips * kCpuStrip;
     const auto chunk = [&](int64_t first, int64_t last, int64_t width) {
-      const Strip strip = {column, std::min(kCpuStrip, width - column), g.inner, g.channels};
+      const Strip strip = {column, std::min(kCpuStrip, width - column), g.inner, g.channels,
+                           split.period};
       const auto visit = [&](auto fn) {
         for (int64_t start = first * split.period + column; start < last * split.period;
              start += split.period) {
@@ -160,8 +174,8 @@ void reduce_columns(const Call& call, const Geometry& g, const Split& split, con
       reducer.columns(strip, last - first, visit, partials + part * split.period + column);
     };
     const int64_t end = std::min(rows, (part + 1) * share);
-    for (int64_t first = part * share; first < end; first += kChain) {
-      chunk(first, std::min(end, first + kChain), split.period);
+    for (int64_t first = part * share; first < end; first += kColumnChain) {
+      chunk(first, std::min(end, first + kColumnChain), split.period);
     }
     if (part == 0 && g.total() % split.period > column)
       chunk(rows, rows + 1, g.total() % split.period);

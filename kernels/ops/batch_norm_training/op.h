@@ -51,9 +51,13 @@ struct Moments {
 
   // Takes in `more` elements, given the sum and the sum of squares of their distances from `mean`.
   OPGRAFT_PORTABLE void extend(Real more, Real distances, Real squared) {
-    if (more == 0) return;
     count += more;
-    const Real move = distances / count;
+    const Real some = count > 0 ? count : 1;
+#ifdef __CUDA_ARCH__
+    const Real move = __fdividef(distances, some);  // an exact quotient would take a branch
+#else
+    const Real move = distances / some;
+#endif
     mean += move;
     squares += squared - distances * move;
   }
@@ -119,7 +123,9 @@ struct Split {
   int64_t period, splits;
 };
 
-constexpr int64_t kShortPlane = 32;
+// On CUDA, planes up to twice as long go by columns too, if the columns are long enough for their
+// means to be merged precisely.
+constexpr int64_t kShortPlane = 32, kLongColumn = 32;
 
 // A CPU task takes up to kCpuStrip columns. There are about kCpuTasks, as long as each has
 // kCpuLeastElements to read.
@@ -139,7 +145,7 @@ inline Split cpu_split(const Geometry& g) {
 constexpr int64_t kCudaStrip = 32, kCudaBlocks = 1024, kCudaLeastVectors = 2048;
 
 inline Split cuda_split(const Geometry& g, int width) {
-  const bool by_columns = g.inner < kShortPlane;
+  const bool by_columns = g.inner < kShortPlane * (g.outer < kLongColumn ? 1 : 2);
   const int64_t period = by_columns ? std::lcm<int64_t>(g.channels * g.inner, width) : g.channels;
   const int64_t blocks =
       std::max<int64_t>(by_columns ? ceil_div(period / width, kCudaStrip) : period, 1);

@@ -1,5 +1,5 @@
-// A sum over each channel on CUDA, in two launches: blocks leave partial results, and a second
-// kernel merges them in a fixed order. There are no atomics.
+// A sum over each channel on CUDA, with no atomics. Blocks leave partial results, and a second
+// kernel merges them in a fixed order, unless each channel has one block.
 //
 // A `Reducer` gives:
 //   const T* in[]               after the first, null stands for zeros
@@ -115,7 +115,9 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     running.fold(count);
   }
   const auto state = merge_team(running.state, kThreads);
-  if (threadIdx.x == 0) partials[blockIdx.x] = state;
+  if (threadIdx.x > 0) return;
+  if (gridDim.x == g.channels) return reducer.write(c, state);
+  partials[blockIdx.x] = state;
 }
 
 // A block takes `across` vectors of columns, and kThreads / across rows at a time.
@@ -196,6 +198,7 @@ void run_at_width(const Call& call, const Geometry& g, const Reducer& reducer) {
     const int64_t slots = ceil_div(g.inner + kWidth - std::gcd<int64_t>(g.inner, kWidth), kWidth);
     launch(call, reduce_planes<T, kWidth, Reducer>, split.partials(), sizeof(State[kWarps]),
            reducer, g, Divider(slots), ceil_div(g.outer * slots, split.splits), partials);
+    if (split.splits == 1) return;
   }
 
   // Enough threads for each channel that none merges more than a few results in a row.

@@ -14,9 +14,20 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const int64_t item = tile.image * job.g.groups + tile.group;
   write_tile<kWidth>(job.out, tile, [&](int pixel, int64_t channel, float (&results)[kWidth]) {
     const Pixels<const T> image = job.image(tile.image).from(channel);
-    job.for_each_term(item, pixel, [&](int source, T mask) {
-      add_scaled(load<kWidth>(image.at(source)), to_float(mask), results);
-    });
+    if constexpr (kBack) {
+      job.for_each_term(item, pixel, [&](int source, T mask) {
+        add_scaled(load<kWidth>(image.at(source)), to_float(mask), results);
+      });
+    } else {
+      // A tap that is outside adds zeros, and takes no branch.
+      job.g.for_each_source(pixel, [&](int tap, int source) {
+        const T* from = image.at(source);
+        const float mask = to_float(job.masks[job.g.mask(item, tap, pixel)]);
+        Pack<T, kWidth> features = {};
+        if (source >= 0) features = load<kWidth>(from);
+        add_scaled(features, source >= 0 ? mask : 0, results);
+      });
+    }
   });
 }
 

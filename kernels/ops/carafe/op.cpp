@@ -42,10 +42,13 @@ Op describe_carafe() {
           "group of channel c, `output[n, c, y, x]` is the sum over i and j of "
           "`masks[n, (g * k + i) * k + j, y, x] * features[n, c, y // s + i - k // 2, "
           "x // s + j - k // 2]`. Terms outside the image are left out.",
-      .inputs = {{"features", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
+      .inputs = {{.name = "features",
+                  .doc = "[N, C, H, W], or [N, H, W, C] with `channels_last`",
+                  .image = true},
                  {"masks", Role::kData, "[N, groups * k * k, H * s, W * s]"}},
-      .outputs = {{"output", Role::kData,
-                   "[N, C, H * s, W * s], or with `channels_last` C comes last"}},
+      .outputs = {{.name = "output",
+                   .doc = "[N, C, H * s, W * s], or with `channels_last` C comes last",
+                   .image = true}},
       .attrs = {{"kernel_size", AttrType::kInt, "k, which is odd", 1, kMaxKernelSize},
                 {"groups", AttrType::kInt, "runs of channels that each have their own masks", 1,
                  kMaxIntAttr},

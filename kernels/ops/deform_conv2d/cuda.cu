@@ -72,23 +72,29 @@ template <class T>
 struct Samples : Convolution<T> {
   // Sampling costs more than multiplying, so a tile takes many columns for each row.
   using Large = gemm::Tile<64, 256, 1>;
+  static constexpr bool kDenseRows = true;
   static constexpr int kWidth = kPerVector<T>;
 
   using Row = const Aim*;  // of the pixel's first tap
   struct Step {
     int plane, chunk;  // chunk is negative past the end
   };
+  struct Cursor {
+    const uint4* from;  // the top left corner's chunk, which may be outside
+    unsigned inside;    // a bit for each corner
+    std::conditional_t<std::is_same_v<T, Half>, uint32_t, float> weight[kCorners];  // Half: twice
+  };
   struct Pending {
     Pack<T, kWidth> at[kCorners];
-    Fractions<float> fractions;
-    float scale;
   };
 
   Samples(const Call& call, const Geometry& g, const Packer<T>& packer, const conv::Chunk* aims)
       : Convolution<T>(packer, call.in<T>(kBias), call.out<T>(0)),
         aims(reinterpret_cast<const Aim*>(aims)),
         image_aims(g.plane_of(1, 0, 0) * g.out.plane()),
-        offset_chunks(g.groups * packer.packed.group_chunks / g.offset_groups) {}
+        pixel_chunks(g.groups * packer.packed.group_chunks),
+        line_chunks(pixel_chunks * g.in.w),
+        offset_chunks(pixel_chunks / g.offset_groups) {}
 
   OPGRAFT_DEVICE int rows() const { return static_cast<int>(this->packer.g.pixels()); }
 
@@ -105,35 +111,49 @@ struct Samples : Convolution<T> {
     return {offset_chunks(in_row).quotient * this->packer.g.taps() + tap, in_row};
   }
 
-  OPGRAFT_DEVICE Pending fetch(uint4*, Row row, const Step& step) const {
-    if (step.chunk < 0) return {};
+  OPGRAFT_DEVICE Cursor cursor(Row row, const Step& step) const {
+    if (step.chunk < 0) return {this->packer.input};
     const Aim aim = row[int64_t{step.plane} * this->out_plane.divisor()];
-    Pending pending = {
-        {}, {__uint_as_float(aim.down), __uint_as_float(aim.across)}, __uint_as_float(aim.scale)};
+    const Fractions<float> fractions = {__uint_as_float(aim.down), __uint_as_float(aim.across)};
+    Cursor found = {this->packer.input + int(aim.pixel) * pixel_chunks + step.chunk,
+                    (aim.down & 3) | (aim.across & 3) << 2};
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      if (!((k / 2 ? aim.across : aim.down) >> k % 2 & 1)) continue;
-      const unsigned pixel = aim.pixel + k / 2 * this->packer.g.in.w + k % 2;
-      pending.at[k] =
-          load<kWidth>(reinterpret_cast<const T*>(this->packer.chunk_of(pixel, step.chunk)));
+      const float weight = __uint_as_float(aim.scale) * fractions.weight(k);
+      if constexpr (std::is_same_v<T, Half>) {
+        found.weight[k] = round_pair<Half>(weight, weight);
+      } else {
+        found.weight[k] = weight;
+      }
     }
+    return found;
+  }
+
+  OPGRAFT_DEVICE Pending fetch(uint4*, Cursor& cursor) const {
+    Pending pending;
+#pragma unroll
+    for (int k = 0; k < kCorners; ++k) {
+      const uint4* from = cursor.from + k / 2 * line_chunks + k % 2 * pixel_chunks;
+      __builtin_assume(__isGlobal(from));
+      if (cursor.inside >> k & 1) pending.at[k] = load<kWidth>(reinterpret_cast<const T*>(from));
+    }
+    cursor.from += gemm::kStageChunks;
     return pending;
   }
 
-  OPGRAFT_DEVICE void land(uint4* to, const Pending& pending) const {
+  OPGRAFT_DEVICE void land(uint4* to, const Cursor& cursor, const Pending& pending) const {
     Pack<T, kWidth> blend;
     float sum[kWidth] = {};
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      const float weight = pending.scale * pending.fractions.weight(k);
       if constexpr (std::is_same_v<T, Half>) {  // a quarter of the instructions
-        const uint32_t twice = round_pair<Half>(weight, weight);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          blend.words[i] = multiply_add_halves(twice, pending.at[k].words[i], blend.words[i]);
+          blend.words[i] =
+              multiply_add_halves(cursor.weight[k], pending.at[k].words[i], blend.words[i]);
       } else {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sum[i] += weight * to_float(pending.at[k][i]);
+        for (int i = 0; i < kWidth; ++i) sum[i] += cursor.weight[k] * to_float(pending.at[k][i]);
       }
     }
     if constexpr (!std::is_same_v<T, Half>) blend = from_floats<T>(sum);
@@ -143,7 +163,7 @@ struct Samples : Convolution<T> {
   OPGRAFT_DEVICE auto sink(int index) const { return this->sink_at(index); }
 
   const Aim* aims;
-  int64_t image_aims;
+  int64_t image_aims, pixel_chunks, line_chunks;
   Divider32 offset_chunks;
 };
 
@@ -153,7 +173,7 @@ void forward(const Call& call) {
   const Geometry& g = taps.g;
   Workspace space(call.workspace);
   const CudaScratch scratch(call.problem, space);
-  const Packer<T> packer(g, scratch.packed, call.in<T>(kInput), call.in<T>(kWeight));
+  const Packer<T> packer(call, g, scratch.packed, call.in<T>(kInput), call.in<T>(kWeight));
   launch(call, prepare<T>, packer.blocks() + ceil_div(g.samples(), kThreads), 0, packer,
          static_cast<int>(packer.blocks()), taps, scratch.aims);
   launch_gather_gemm<T>(call, Samples<T>(call, g, packer, scratch.aims), g.pixels());

@@ -105,12 +105,17 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) prepare(Packer<T> pack
 template <class T>
 struct Patches : Convolution<T> {
   using Large = gemm::Tile<128, 128, 2>;
+  static constexpr bool kDenseRows = false;
 
   struct Row {
     int image, y, x;  // the number of the image's first pixel, and the first tap's position
   };
   struct Step {
     int dy, dx, chunk;
+  };
+  struct Cursor {
+    const uint4* from;
+    bool inside;
   };
   struct Pending {};
   // Puts a row or a step outside the image, whatever is added to it, without overflow.
@@ -135,16 +140,21 @@ struct Patches : Convolution<T> {
             group * packer.packed.group_chunks + part};
   }
 
-  OPGRAFT_DEVICE Pending fetch(uint4* to, const Row& row, const Step& step) const {
+  OPGRAFT_DEVICE Cursor cursor(const Row& row, const Step& step) const {
     const conv::Images& in = this->packer.g.in;
     const unsigned down = row.y + step.dy, across = row.x + step.dx;
     const bool inside = down < unsigned(in.h) && across < unsigned(in.w);
-    copy_async(to, this->packer.chunk_of(inside ? row.image + down * in.w + across : 0, step.chunk),
-               inside);
+    return {this->packer.chunk_of(inside ? row.image + down * in.w + across : 0, step.chunk),
+            inside};
+  }
+
+  OPGRAFT_DEVICE Pending fetch(uint4* to, Cursor& cursor) const {
+    copy_async(to, cursor.from, cursor.inside);
+    cursor.from += gemm::kStageChunks;
     return {};
   }
 
-  OPGRAFT_DEVICE void land(uint4*, Pending) const {}
+  OPGRAFT_DEVICE void land(uint4*, const Cursor&, Pending) const {}
 
   OPGRAFT_DEVICE auto sink(int index) const { return this->sink_at(active[index]); }
 
@@ -156,7 +166,7 @@ void convolve(const Call& call) {
   const Geometry g(call.problem);
   Workspace space(call.workspace);
   const CudaScratch scratch(g, call.problem.data_type(), space);
-  const Packer<T> packer(g, scratch.packed, call.in<T>(kInput), call.in<T>(kWeight));
+  const Packer<T> packer(call, g, scratch.packed, call.in<T>(kInput), call.in<T>(kWeight));
   const Mask mask(call, g, scratch);
   fill_bytes(call, scratch.count, 0, sizeof(int32_t));
   launch(call, prepare<T>, mask.blocks + packer.blocks(), sizeof(Shared), packer, mask);

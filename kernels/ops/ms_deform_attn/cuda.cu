@@ -1,5 +1,6 @@
-// Forward, a thread takes up to 16 bytes of an item's channels. Where items are too few to fill the
-// chip, lanes of a warp also share out the levels.
+// Forward, a block takes some queries of one head, so that the small levels stay in its L1 cache.
+// Its threads first work out each sample's corners once, in shared memory. Then each adds up to 16
+// bytes of a query's channels. Where queries are too few to fill the chip, lanes share the samples.
 #include "common/cuda/bilinear.cuh"
 #include "ops/ms_deform_attn/op.h"
 
@@ -25,7 +26,7 @@ struct Job {
   }
 
   OPGRAFT_DEVICE Sample<float> sample(const Level& level, int64_t index) const {
-    return level.sample(read(locations, 2 * index), read(locations, 2 * index + 1));
+    return level.sample(read_given(locations, 2 * index), read_given(locations, 2 * index + 1));
   }
 
   Geometry g;
@@ -35,60 +36,123 @@ struct Job {
   Divider heads, queries;
 };
 
-// A unit is kWidth channels of one item. Each warp takes `units` of them, a power of two.
-template <class T, int kWidth, bool kListed>
+// How a block's threads share its work. All but the tiles' counts are powers of two.
+struct Tiling {
+  static constexpr int kMostSamples = 16, kMostCorners = 1024;  // of a query and a block, at once
+
+  Tiling(const Geometry& g, int width) : channel_tiles(1), query_tiles(1), heads(g.heads) {
+    constexpr int kBlocksToFill = 4;  // on each multiprocessor
+    const int64_t parts = g.channels / width, enough = multiprocessor_count() * kBlocksToFill;
+    while (team() < kWarpSize && team() < parts) ++team_shift;
+    channel_tiles = Divider32(ceil_div(parts, team()));
+    while (team() * ways() < kWarpSize && ways() < g.samples && blocks(g) < enough) ++way_shift;
+    query_tiles = Divider32(ceil_div(g.queries, queries()));
+    while (samples() < std::min({g.samples, kMostSamples, kMostCorners / queries()}))
+      ++sample_shift;
+  }
+
+  OPGRAFT_PORTABLE int team() const { return 1 << team_shift; }  // lanes along the channels
+  OPGRAFT_PORTABLE int ways() const { return 1 << way_shift; }   // teams on one query
+  OPGRAFT_PORTABLE int queries() const { return kThreads >> (team_shift + way_shift); }
+  OPGRAFT_PORTABLE int samples() const { return 1 << sample_shift; }
+  // The spare one keeps a query's samples in different banks.
+  OPGRAFT_PORTABLE int row() const { return queries() + 1; }
+  int64_t blocks(const Geometry& g) const {
+    return g.batch * g.heads * ceil_div(g.queries, queries()) * channel_tiles.divisor();
+  }
+
+  int team_shift = 0, way_shift = 0, sample_shift = 0;
+  Divider32 channel_tiles, query_tiles, heads;
+};
+
+struct alignas(kVectorBytes) Pixels {
+  int at[kCorners];  // along the value's length, or -1 outside
+};
+
+struct alignas(kVectorBytes) Weights {
+  float of[kCorners];
+};
+
+template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    attend(Job<T> job, Divider per_item, int units, T* __restrict__ out) {
+    attend(Job<T> job, Tiling tiling, unsigned stride_bytes, T* __restrict__ out) {
   const Geometry& g = job.g;
-  const int lane = threadIdx.x % kWarpSize;
-  const int64_t unit = global_thread() / kWarpSize * units + (lane & (units - 1));
-  const auto [item, part] = per_item(unit);
-  const T* head = job.value + job.head_start(item) + part * kWidth;
-  const bool live = item < g.items();
+  const auto [tile, channel_tile] = tiling.channel_tiles(blockIdx.x);
+  const auto [row, query_tile] = tiling.query_tiles(tile);
+  const auto [image, head] = tiling.heads(row);
+  const int64_t first_query = int64_t{query_tile} * tiling.queries();
+  const int64_t first_item = (image * g.queries + first_query) * g.heads + head;
+  const int queries = static_cast<int>(min(g.queries - first_query, int64_t{tiling.queries()}));
+  Pixels* pixels = &shared<Pixels>();
+  Weights* weights = reinterpret_cast<Weights*>(pixels + tiling.samples() * tiling.row());
+
+  const int channel = (channel_tile * tiling.team() + (threadIdx.x & (tiling.team() - 1))) * kWidth;
+  const int way = threadIdx.x >> tiling.team_shift & (tiling.ways() - 1);
+  const int query = threadIdx.x >> (tiling.team_shift + tiling.way_shift);
+  const bool live = query < queries && channel < g.channels;
+  const auto* value =
+      reinterpret_cast<const char*>(job.value + g.head_start(image, head) + channel);
 
   float sum[kWidth] = {};
-  for (int l = lane / units; live && l < g.levels; l += kWarpSize / units) {
-    const Level level = job.levels[l];
-    const T* image = head + level.start * g.stride();
-    const Span span = g.samples_of<kListed>(l);
-    const int64_t first = item * g.samples + span.first;
+  for (int first = 0; first < g.samples; first += tiling.samples()) {
+    const int count = min(tiling.samples(), g.samples - first);
+    if (first > 0) __syncthreads();
+    if (const int s = threadIdx.x & (tiling.samples() - 1); s < count) {
+      const Level level = job.levels[g.listed ? g.level_of(first + s) : (first + s) / g.points];
+#pragma unroll 1
+      for (int q = threadIdx.x >> tiling.sample_shift; q < queries;
+           q += kThreads >> tiling.sample_shift) {
+        const int64_t index = (first_item + q * g.heads) * g.samples + first + s;
+        const Sample<float> sample = job.sample(level, index);
+        const float scale = read_given(job.weights, index);
+        Pixels where;
+        Weights share;
+#pragma unroll
+        for (int k = 0; k < kCorners; ++k) {
+          where.at[k] = sample.inside(k) ? level.start + int(sample.pixel(k)) : -1;
+          share.of[k] = scale * sample.weight(k);
+        }
+        pixels[s * tiling.row() + q] = where;
+        weights[s * tiling.row() + q] = share;
+      }
+    }
+    __syncthreads();
+    const int end = live ? count * tiling.row() : 0;
 #pragma unroll 2
-    for (int p = 0; p < span.count; ++p) {
-      const Sample<float> sample = job.sample(level, first + p);
-      const float scale = read(job.weights, first + p);
+    for (int i = way * tiling.row() + query; i < end; i += tiling.ways() * tiling.row()) {
+      const Pixels where = pixels[i];
+      const Weights share = weights[i];
       Pack<T, kWidth> at[kCorners];
 #pragma unroll
       for (int k = 0; k < kCorners; ++k) {
-        if (sample.inside(k)) at[k] = load<kWidth>(image + sample.pixel(k) * g.stride());
+        const char* from = value + uint64_t{unsigned(where.at[k])} * stride_bytes;
+        if (where.at[k] >= 0) at[k] = load<kWidth>(reinterpret_cast<const T*>(from));
       }
 #pragma unroll
       for (int k = 0; k < kCorners; ++k) {
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) sum[i] += scale * sample.weight(k) * to_float(at[k][i]);
+        for (int c = 0; c < kWidth; ++c) sum[c] += share.of[k] * to_float(at[k][c]);
       }
     }
   }
-  for (int step = units; step < kWarpSize; step *= 2) {
+  for (int step = tiling.team(); step < tiling.team() * tiling.ways(); step *= 2) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) sum[i] += __shfl_xor_sync(kAllLanes, sum[i], step);
+    for (int c = 0; c < kWidth; ++c) sum[c] += __shfl_xor_sync(kAllLanes, sum[c], step);
   }
-  if (live && lane < units) store(out + unit * kWidth, from_floats<T>(sum));
+  if (live && way == 0)
+    store(out + (first_item + query * g.heads) * g.channels + channel, from_floats<T>(sum));
 }
 
 template <class T>
 void forward(const Call& call) {
-  constexpr int kBlocksToFill = 4;  // on each multiprocessor
   const Job<T> job(call);
-  const int64_t row_bytes = job.g.channels * sizeof(T);
+  const int64_t row_bytes = job.g.channels * sizeof(T), stride_bytes = row_bytes * job.g.heads;
+  require(stride_bytes <= INT32_MAX, "expected a pixel of the value to be less than 2 GiB");
   with_width<T>(common_alignment({job.value, call.outputs[0]}, {row_bytes}), [&](auto width) {
-    const int64_t per_item = job.g.channels / width, total = job.g.items() * per_item;
-    const int64_t enough = multiprocessor_count() * kBlocksToFill;
-    int units = kWarpSize;
-    while (units > 1 && kWarpSize / units < job.g.levels && total < enough * kWarps * units)
-      units /= 2;
-    constexpr int kWidth = decltype(width)::value;
-    launch(call, job.g.listed ? attend<T, kWidth, true> : attend<T, kWidth, false>,
-           ceil_div(total, kWarps * units), 0, job, Divider(per_item), units, call.out<T>(0));
+    const Tiling tiling(job.g, width);
+    launch(call, attend<T, decltype(width)::value>, tiling.blocks(job.g),
+           tiling.samples() * tiling.row() * (sizeof(Pixels) + sizeof(Weights)), job, tiling,
+           static_cast<unsigned>(stride_bytes), call.out<T>(0));
   });
 }
 

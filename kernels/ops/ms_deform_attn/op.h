@@ -48,16 +48,9 @@ struct Geometry {
     for (int l = 0; l < levels; ++l) firsts[l + 1] = firsts[l] + static_cast<int>(counts[l]);
   }
 
-  // CUDA kernels are compiled for one answer to `listed`, as asking would cost them registers.
-  template <bool kListed>
-  OPGRAFT_PORTABLE Span samples_of(int level) const {
-    if constexpr (kListed)
-      return {firsts[level], firsts[level + 1] - firsts[level]};
-    else
-      return {level * points, points};
-  }
   Span samples_of(int level) const {
-    return listed ? samples_of<true>(level) : samples_of<false>(level);
+    if (listed) return {firsts[level], firsts[level + 1] - firsts[level]};
+    return {level * points, points};
   }
   // Only where the points are listed.
   OPGRAFT_PORTABLE int level_of(int sample) const {

@@ -1,6 +1,7 @@
 // Two kernels sort the boxes. Then for each stripe, `compare` finds its overlaps with itself and
 // with all that is kept so far, and `settle` makes the greedy choice. The launches depend on the
-// shape alone, and those that come after the last useful one return at once.
+// shape alone, and those that come after the last useful one return at once. For a single
+// stripe, one kernel does all that comes before `settle`.
 #include "ops/nms/greedy.cuh"
 
 namespace opgraft::cuda {
@@ -15,8 +16,10 @@ static_assert(kStripeStep == kThreads);
 template <class Box>
 struct Job {
   OPGRAFT_DEVICE bool finished(int64_t image, int first) const {
-    return first >= s.boxes || count[image] >= s.slots ||
-           scratch.order[image * s.boxes + first] < 0;
+    return first > 0 && (count[image] >= s.slots || scratch.order[image * s.boxes + first] < 0);
+  }
+  OPGRAFT_DEVICE int kept_before(int64_t image, int first) const {
+    return first > 0 ? static_cast<int>(count[image]) : 0;
   }
 
   Settings s;
@@ -25,18 +28,25 @@ struct Job {
   int64_t *indices, *count;
 };
 
-// `size` is a power of two.
+// The keys of `count` scores from `start`, which are numbered from `first`. `size` is a power of
+// two.
+template <class T>
+OPGRAFT_DEVICE void sort_scores(uint64_t* keys, const Reals<T>& scores, float least, int64_t start,
+                                int first, int count, int size) {
+  for (int i = threadIdx.x; i < size; i += kThreads) {
+    const float score = i < count ? read_given(scores, start + i) : NAN;
+    keys[i] = score >= least ? key_of(score, first + i) : uint64_t{kDropped} << 32 | (first + i);
+  }
+  sort_in_block(keys, size);
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    sort_tiles(Reals<T> scores, float least, int boxes, int tiles, int size, uint64_t* keys) {
+    sort_tiles(Reals<T> scores, float least, int boxes, int tiles, uint64_t* keys) {
   uint64_t* tile = &shared<uint64_t>();
-  const int first = blockIdx.x % tiles * kSortTile, count = min(size, boxes - first);
+  const int first = blockIdx.x % tiles * kSortTile, count = min(int{kSortTile}, boxes - first);
   const int64_t start = int64_t{blockIdx.x / tiles} * boxes + first;
-  for (int i = threadIdx.x; i < size; i += kThreads) {
-    const float score = i < count ? read(scores, start + i) : NAN;
-    tile[i] = score >= least ? key_of(score, first + i) : uint64_t{kDropped} << 32 | (first + i);
-  }
-  sort_in_block(tile, size);
+  sort_scores(tile, scores, least, start, first, count, kSortTile);
   for (int i = threadIdx.x; i < count; i += kThreads) keys[start + i] = tile[i];
 }
 
@@ -60,17 +70,65 @@ OPGRAFT_DEVICE int rank_of(uint64_t key, const uint64_t* keys, int boxes) {
 }
 
 template <class Box, class T>
+struct Boxes {
+  // That of a key, in the image whose first box is number `start`.
+  OPGRAFT_DEVICE Entry<Box> operator()(int64_t start, uint64_t key) const {
+    const int64_t index = start + static_cast<uint32_t>(key);
+    return {read_box<Box>(coordinates, index, true), {}, labels[index]};
+  }
+
+  const T* coordinates;
+  Integers labels;
+};
+
+template <class Box>
+OPGRAFT_DEVICE void place(const Job<Box>& job, int64_t at, uint64_t key, const Entry<Box>& entry) {
+  job.scratch.order[at] = key >> 32 == kDropped ? -1 : static_cast<int>(key);
+  job.scratch.suppressed[at] = false;
+  job.scratch.sorted[at] = entry;
+}
+
+template <class Box, class T>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    merge_tiles(Job<Box> job, Divider boxes, const T* coordinates, Integers labels) {
-  const int64_t image = boxes(global_thread()).quotient, start = image * job.s.boxes;
+    merge_tiles(Job<Box> job, Divider per_image, Boxes<Box, T> boxes) {
+  const int64_t image = per_image(global_thread()).quotient, start = image * job.s.boxes;
   if (image >= job.s.batch) return;
   const uint64_t key = job.scratch.keys[global_thread()];
-  const int index = static_cast<uint32_t>(key);
-  const int64_t to = start + rank_of(key, job.scratch.keys + start, job.s.boxes);
-  job.scratch.order[to] = key >> 32 == kDropped ? -1 : index;
-  job.scratch.suppressed[to] = false;
-  job.scratch.sorted[to] = {
-      read_box<Box>(coordinates, start + index, true), {}, labels[start + index]};
+  place(job, start + rank_of(key, job.scratch.keys + start, job.s.boxes), key, boxes(start, key));
+}
+
+template <class Box>
+struct OneStripe {
+  Entry<Box> earlier[kThreads];
+  uint64_t keys[kStripe];
+};
+
+// A block compares one step of the sorted boxes with one that is not later. Each sorts them all for
+// itself, which takes no longer than waiting for one block to do it.
+template <class Box, class T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks)
+    sort_and_compare(Job<Box> job, Reals<T> scores, float least, int size, Boxes<Box, T> boxes) {
+  OneStripe<Box>& own = shared<OneStripe<Box>>();
+  const int stripe = job.scratch.stripe, steps = stripe / kThreads;
+  const int other = blockIdx.x % steps, step = blockIdx.x / steps % steps;
+  if (other > step) return;
+  const int64_t image = blockIdx.x / steps / steps, start = image * job.s.boxes;
+  sort_scores(own.keys, scores, least, start, 0, job.s.boxes, size);
+  if (const int at = other * kThreads + threadIdx.x; at < job.s.boxes)
+    own.earlier[threadIdx.x] = boxes(start, own.keys[at]);
+  __syncthreads();
+  const int box = step * kThreads + threadIdx.x;
+  if (box >= job.s.boxes) return;
+  const uint64_t key = own.keys[box];
+  const Entry<Box> entry = boxes(start, key);
+  if (other == step) place(job, start + box, key, entry);
+  if (key >> 32 == kDropped) return;
+#pragma unroll 1
+  for (int w = 0; w < kWarps; ++w) {
+    const int word = other * kWarps + w;
+    job.scratch.overlaps[(image * (stripe / kWordBits) + word) * stripe + box] =
+        overlaps_with(entry, own.earlier + w * kWordBits, box - word * kWordBits, job.threshold);
+  }
 }
 
 // A thread takes one box, one word of its stripe, and that word's share of the kept boxes.
@@ -86,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) compare(Job<Box> job, 
         own, job.scratch.sorted + start + word * kWordBits, box - word * kWordBits, job.threshold);
   }
   const Entry<Box>* kept = job.scratch.kept + image * job.s.most_kept();
-  const int count = static_cast<int>(job.count[image]);
+  const int count = job.kept_before(image, first);
   for (int k = word * kWordBits; k < count; k += stripe) {
     if (!overlaps_with(own, kept + k, count - k, job.threshold)) continue;
     job.scratch.suppressed[start + box] = true;
@@ -107,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) settle(Job<Box> job, i
   if (job.finished(image, first)) return;
   const int stripe = job.scratch.stripe, size = min(stripe, job.s.boxes - first);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  int count = static_cast<int>(job.count[image]);
+  int count = job.kept_before(image, first);
   for (int step = 0; step * kThreads < size && count < job.s.slots; ++step) {
     const int box = step * kThreads + threadIdx.x;
     const int index =
@@ -131,6 +189,8 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks) settle(Job<Box> job, i
     __syncthreads();
   }
   if (threadIdx.x == 0) job.count[image] = min(count, job.s.slots);
+  for (int slot = count + threadIdx.x; first == 0 && slot < job.s.slots; slot += kThreads)
+    job.indices[image * job.s.slots + slot] = -1;
 }
 
 template <class Box>
@@ -142,21 +202,28 @@ void suppress(const Call& call) {
                         static_cast<float>(s.iou_threshold),
                         call.out<int64_t>(kIndices),
                         call.out<int64_t>(kCount)};
-  fill_bytes(call, job.indices, 0xff, call.problem.out[kIndices].bytes());
-  fill_bytes(call, job.count, 0, call.problem.out[kCount].bytes());
+  const int stripe = job.scratch.stripe, steps = stripe / kThreads;
   with_gpu_type(call.problem.data_type(), [&](auto type) {
     using T = decltype(type);
+    const Reals<T> scores(call, kScores);
+    const Boxes<Box, T> boxes = {call.in<T>(kBoxes), Integers(call, kLabels)};
+    const float least = static_cast<float>(s.least_score);
+    if (s.boxes <= kStripe) {
+      int size = 1;
+      while (size < s.boxes) size *= 2;
+      launch(call, sort_and_compare<Box, T>, s.batch * steps * steps, sizeof(OneStripe<Box>), job,
+             scores, least, size, boxes);
+      return;
+    }
     const int tiles = static_cast<int>(ceil_div(s.boxes, kSortTile));
-    int size = 1;
-    while (size < std::min(s.boxes, kSortTile)) size *= 2;
-    launch(call, sort_tiles<T>, s.batch * tiles, size * sizeof(uint64_t), Reals<T>(call, kScores),
-           static_cast<float>(s.least_score), s.boxes, tiles, size, job.scratch.keys);
+    launch(call, sort_tiles<T>, s.batch * tiles, sizeof(uint64_t[kSortTile]), scores, least,
+           s.boxes, tiles, job.scratch.keys);
     launch(call, merge_tiles<Box, T>, ceil_div(s.batch * s.boxes, kThreads), 0, job,
-           Divider(s.boxes), call.in<T>(kBoxes), Integers(call, kLabels));
+           Divider(s.boxes), boxes);
   });
-  const int stripe = job.scratch.stripe;
-  for (int first = 0; first < s.boxes; first += stripe) {
-    launch(call, compare<Box>, s.batch * (stripe / kThreads) * (stripe / kWordBits), 0, job, first);
+  for (int first = 0; first == 0 || first < s.boxes; first += kStripe) {
+    if (s.boxes > kStripe)
+      launch(call, compare<Box>, s.batch * steps * (stripe / kWordBits), 0, job, first);
     launch(call, settle<Box>, s.batch, sizeof(Verdicts), job, first);
   }
 }

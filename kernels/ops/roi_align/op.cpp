@@ -113,10 +113,14 @@ Op describe_roi_align() {
           "further out it is 0. A bin with no samples is 0, and a box that is not finite gives "
           "NaN. A box that names no image of the batch, or needs more than 2048 samples along a "
           "side of a bin, is an error in the CPU kernel, and gives NaN on CUDA and in the body.",
-      .inputs = {{"input", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
+      .inputs = {{.name = "input",
+                  .doc = "[N, C, H, W], or [N, H, W, C] with `channels_last`",
+                  .image = true},
                  boxes("[K, 5], as (image, x1, y1, x2, y2)")},
-      .outputs = {{"output", Role::kData,
-                   "[K, C, output_height, output_width], or with `channels_last` C comes last"}},
+      .outputs = {{.name = "output",
+                   .doc =
+                       "[K, C, output_height, output_width], or with `channels_last` C comes last",
+                   .image = true}},
       .attrs = {{"output_height", AttrType::kInt, "bins down a box", 1, kMaxOutputSide},
                 {"output_width", AttrType::kInt, "bins across a box", 1, kMaxOutputSide},
                 {"spatial_scale", AttrType::kFloat, "from the boxes' units to the input's pixels",
@@ -158,7 +162,8 @@ Op describe_pyramid_roi_align() {
                {.name = "features",
                 .doc = "1 to 8 levels, finest first, each [N, C, H, W], or [N, H, W, C] with "
                        "`channels_last`",
-                .list = true}};
+                .list = true,
+                .image = true}};
   op.attrs[2] = {"spatial_scales", AttrType::kFloats,
                  "from the boxes' units to each level's pixels", kLeastScale, kLargestScale};
   op.attrs.push_back({"finest_scale", AttrType::kFloat,

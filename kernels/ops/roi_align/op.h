@@ -48,7 +48,14 @@ struct Inputs {
 template <class Real>
 struct Side {
   OPGRAFT_PORTABLE Real at(int bin, int sample) const {
-    return start + bin * bin_size + (sample + Real{0.5}) * bin_size / samples;
+    const Real spread = (sample + Real{0.5}) * bin_size;
+#ifdef __CUDA_ARCH__
+    // The same rounded quotient, from a reciprocal that all samples share, and with no branch.
+    const Real inverse = Real{1} / samples, guess = spread * inverse;
+    return start + bin * bin_size + fma(fma(-guess, Real(samples), spread), inverse, guess);
+#else
+    return start + bin * bin_size + spread / samples;
+#endif
   }
 
   Real start, length, bin_size;

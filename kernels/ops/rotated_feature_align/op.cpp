@@ -30,12 +30,14 @@ Op describe_rotated_feature_align() {
           "Adds to each pixel the bilinear sample at the centre of its box, and with 5 `points` "
           "those at the corners too. Up to one pixel outside the image a sample has the edge's "
           "value. Further out, and at a point that is not finite, it is 0.",
-      .inputs = {{"features", Role::kData, "[N, C, H, W], or [N, H, W, C] with `channels_last`"},
+      .inputs = {{.name = "features",
+                  .doc = "[N, C, H, W], or [N, H, W, C] with `channels_last`",
+                  .image = true},
                  {.name = "boxes",
                   .role = Role::kReal,
                   .doc = "[N, H, W, 5], as (centre y, centre x, width, height, radians)",
                   .coordinates = true}},
-      .outputs = {{"output", Role::kData, "like `features`"}},
+      .outputs = {{.name = "output", .doc = "like `features`", .image = true}},
       .attrs = {{"spatial_scale", AttrType::kFloat, "from the boxes' units to pixels", 1e-30, 1e30},
                 {"points", AttrType::kInt, "1 or 5", 1, 5},
                 channels_last_attr()},

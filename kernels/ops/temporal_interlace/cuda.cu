@@ -7,7 +7,8 @@ namespace {
 
 using namespace interlace;
 
-constexpr int kUnroll = 4;  // frames in flight for each thread
+constexpr int kUnroll = 4;           // frames in flight for each thread
+constexpr int kMostGates = 1 << 29;  // of a clip, so that frames are numbered in 32 bits
 
 template <int kWidth, class T>
 OPGRAFT_DEVICE Pack<T, kWidth> frame_or_zeros(const Geometry& g, const T* column, int64_t t) {
@@ -46,25 +47,38 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   if (group >= g.groups) return copy_column<kWidth>(g, x + start, y + start);
 
   const Tap<float> tap(read(offsets, n * g.groups + group), g.frames);
-  Pack<T, kWidth> far = frame_or_zeros<kWidth>(g, x + start, -tap.k - 1);
-  for (int64_t t0 = 0; t0 < g.frames; t0 += kUnroll) {
-    Pack<T, kWidth> near[kUnroll];
+  const int frames = static_cast<int>(g.frames), groups = static_cast<int>(g.groups);
+  const int k = static_cast<int>(tap.k);
+  const Pack<T, kWidth> before = frame_or_zeros<kWidth>(g, x + start, -k - 1);
+  float far[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) far[i] = to_float(before[i]);
+  const T* from = x + start - k * g.frame;
+  T* to = y + start;
+  gates.data = static_cast<const char*>(gates.data) +
+               (n * g.frames * g.groups + group) * (gates.narrow ? sizeof(T) : sizeof(float));
+#pragma unroll 1
+  for (int t = 0; t < frames; t += kUnroll) {
+    Pack<T, kWidth> loaded[kUnroll];
     float gate[kUnroll];
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      near[u] = frame_or_zeros<kWidth>(g, x + start, t0 + u - tap.k);
+    for (int u = 0; u < kUnroll; ++u, from += g.frame) {
+      if (unsigned(t + u - k) < unsigned(frames)) loaded[u] = load<kWidth>(from);
     }
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      gate[u] = read(gates, (n * g.frames + min(t0 + u, g.frames - 1)) * g.groups + group);
-    }
+    for (int u = 0; u < kUnroll; ++u)
+      gate[u] = read_given(gates, unsigned(min(t + u, frames - 1) * groups));
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      if (t0 + u < g.frames) {
-        store(y + start + (t0 + u) * g.frame,
-              blend(gate[u] * tap.near, near[u], gate[u] * tap.far, far));
+    for (int u = 0; u < kUnroll; ++u, to += g.frame) {
+      const float near_weight = gate[u] * tap.near, far_weight = gate[u] * tap.far;
+      float sum[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const float near = to_float(loaded[u][i]);
+        sum[i] = near_weight * near + far_weight * far[i];
+        far[i] = near;
       }
-      far = near[u];
+      if (t + u < frames) store(to, from_floats<T>(sum));
     }
   }
 }
@@ -177,6 +191,8 @@ void with_vector(const Call& call, const Geometry& g, const void* other_input, F
 
 void temporal_interlace(const Call& call) {
   const Geometry g(call.problem);
+  require(g.frames * g.groups <= kMostGates, "expected T * G to be at most ", kMostGates, ", got ",
+          g.frames * g.groups);
   with_vector(call, g, nullptr, [&](auto type, auto width) {
     using T = decltype(type);
     constexpr int kWidth = decltype(width)::value;

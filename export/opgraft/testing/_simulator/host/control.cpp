@@ -37,6 +37,8 @@ Settings* simulator_settings() { return &machine().settings; }
 
 size_t simulator_live_bytes() { return machine().memory.live_bytes(); }
 
+size_t simulator_accessed_bytes() { return machine().memory.accessed_bytes; }
+
 // Gives the record as JSON, and starts a new one.
 const char* simulator_take_record() {
   static std::string text;

@@ -238,3 +238,42 @@ CUresult cuEventDestroy(CUevent event) {
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   return in_context(__func__, [&](Machine& m) { m.record_event(event_of(event), stream); });
 }
+
+CUresult cuMemAllocHost(void** address, size_t size) {
+  return in_context(__func__, [&](Machine&) { cudaMallocHost(address, size); });
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return in_context(__func__, [&](Machine&) { cudaLaunchHostFunc(stream, function, argument); });
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  return in_context(__func__, [&](Machine& m) { m.streams.begin_capture(m.stream(stream)); });
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return in_context(__func__, [&](Machine& m) {
+    *status =
+        m.stream(stream)->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return in_context(__func__, [&](Machine&) { cudaStreamEndCapture(stream, graph); });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsigned long long) {
+  return in_context(__func__, [&](Machine&) { cudaGraphInstantiate(runnable, graph, 0); });
+}
+
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) {
+  return in_context(__func__, [&](Machine&) { cudaGraphLaunch(runnable, stream); });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  return in_context(__func__, [&](Machine&) { cudaGraphDestroy(graph); });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec runnable) {
+  return in_context(__func__, [&](Machine&) { cudaGraphExecDestroy(runnable); });
+}

@@ -26,6 +26,7 @@ struct Global {
       if (found.device != block.device) fail("an access to the memory of another device");
       block.last_used = &found;
     }
+    block.memory.accessed_bytes += size;
     return {*block.last_used, address - block.last_used->address};
   }
 

@@ -83,6 +83,11 @@ uint32_t round_to_tf32(float x) {
   return std::isfinite(x) ? (bits + 0x1000) & 0xffffe000 : bits;
 }
 
+uint32_t round_to_even_tf32(float x) {
+  const uint32_t bits = std::bit_cast<uint32_t>(x);
+  return std::isfinite(x) ? (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000 : bits;
+}
+
 float round_down(double x) {
   const float nearest = static_cast<float>(x);
   return nearest > x ? std::nextafter(nearest, -INFINITY) : nearest;
@@ -135,6 +140,11 @@ void add_floating_operations(Operations& table) {
       lanewise([](float high, float low) { return pair_of(to_f16(low), to_f16(high)); });
   table["cvt.rn.bf16x2.f32"] =
       lanewise([](float high, float low) { return pair_of(to_bf16(low), to_bf16(high)); });
+  table["max.NaN.f32"] =
+      lanewise([](float a, float b) { return std::isunordered(a, b) ? NAN : std::fmax(a, b); });
+  table["min.NaN.f32"] =
+      lanewise([](float a, float b) { return std::isunordered(a, b) ? NAN : std::fmin(a, b); });
+  table["cvt.rn.tf32.f32"] = lanewise([](float a) { return round_to_even_tf32(a); });
   table["cvt.rna.tf32.f32"] = lanewise([](float a) { return round_to_tf32(a); });
 }
 

@@ -121,6 +121,8 @@ class DeviceMemory {
   size_t live_bytes() const { return live_bytes_; }
   void forget_accesses();
 
+  size_t accessed_bytes = 0;  // by kernels, each time that a thread asks for them
+
  private:
   static constexpr uint64_t kAddressSpace = uint64_t{1} << 40;
 
