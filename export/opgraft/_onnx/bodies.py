@@ -6,8 +6,8 @@ on whether an integer attribute equals a constant, so that inlining can resolve 
 
 Two more scripts may stand beside it. `<name>_item` is needed where the last input is a list: it
 gets each item, and its results, joined along their first axis, are the body's last inputs. For a
-built-in operator, `<name>_on_rtx` takes the body's place in TensorRT-RTX. It is stored only at an
-opset at which ONNX Runtime could not load the body.
+built-in operator, `<name>_on_rtx` takes the body's place in TensorRT-RTX, which cannot build that
+or would not fuse it. It is stored only at an opset at which ONNX Runtime could not load the body.
 """
 
 import json
@@ -124,7 +124,7 @@ def body_with_inputs(op: Op, node_type: str, opset: int, inputs: int) -> onnx.Fu
 
 
 def use_bodies_for_rtx(model: onnx.ModelProto) -> None:
-    """Replaces those that TensorRT-RTX could not build, in place."""
+    """Replaces those that have a form for TensorRT-RTX, in place."""
     for function in model.functions:
         op = find(function.domain, function.name) if function.domain == DOMAIN else None
         if op and (script := getattr(part(op, "body"), f"{op.name}_on_rtx", None)):

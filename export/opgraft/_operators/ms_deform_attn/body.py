@@ -1,10 +1,18 @@
+"""Gathers, and no GridSample: TensorRT builds this pattern wrongly when it is spelled with that.
+
+ONNX Runtime is fastest with one Gather and a MatMul. TensorRT-RTX gets sums of products, which it
+can fuse.
+"""
+
 from collections.abc import Sequence
 
 from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
 
-from .._scripts import INT64, bilinear, count_to, dim, real
+from .._scripts import INT32, INT64, bilinear, count_to, dim, real, with_spare_row
+
+_MOST_ROWS = 2**30
 
 
 @script()
@@ -21,6 +29,84 @@ def _levels(value: Tensor, shapes: Tensor, starts: Tensor) -> tuple[Tensor, Tens
 
 
 @script()
+def _levels_of_points(
+    value: Tensor, shapes: Tensor, starts: Tensor, points: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The samples are taken as one level, whose size and start differ from point to point."""
+    counts = op.Constant(value_ints=points)
+    levels = count_to(dim(counts, 0))
+    ends = op.ReduceSum(op.Where(levels <= op.Unsqueeze(levels, [1]), counts, 0), [1], keepdims=0)
+    sample = op.Unsqueeze(count_to(op.ReduceSum(counts)), [1])
+    level = op.ReduceSum(op.Cast(sample >= ends, to=INT64), [1], keepdims=0)
+    h, w, start = _levels(value, shapes, starts)
+    return (
+        op.Transpose(op.Gather(h, level)),
+        op.Transpose(op.Gather(w, level)),
+        op.Transpose(op.Gather(start, level)),
+    )
+
+
+@script()
+def _table(value: Tensor) -> Tensor:
+    rows = dim(value, 0) * dim(value, 1) * dim(value, 2)
+    return op.Reshape(value, op.Concat(rows, dim(value, 3), axis=0), allowzero=1)
+
+
+@script()
+def _joined_heads(total: Tensor, value: Tensor, attention_weights: Tensor) -> Tensor:
+    width = dim(value, 2) * dim(value, 3)
+    shape = op.Concat(op.Shape(attention_weights, end=2), width, axis=0)
+    return op.CastLike(op.Reshape(total, shape, allowzero=1), value)
+
+
+@script()
+def _both_neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels before and after, whether they are inside, and their weights, on a first axis."""
+    near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
+    whole = op.Floor(near)
+    part = op.Unsqueeze(near - whole, [0])
+    before = op.Unsqueeze(op.Cast(whole, to=INT32), [0])
+    pixels = op.Concat(before, before + 1, axis=0)
+    return (
+        pixels,
+        (pixels >= 0) & (pixels < op.Cast(size, to=INT32)),
+        op.Concat(1.0 - part, part, axis=0),
+    )
+
+
+@script(default_opset=op)
+def _corners(
+    first: Tensor,
+    step: Tensor,
+    spare: Tensor,
+    y: Tensor,
+    x: Tensor,
+    h: Tensor,
+    w: Tensor,
+    scale: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The rows and the weights that `bilinear` sums, with a first axis for the four corners."""
+    rows, has_row, of_row = _both_neighbours(y, h)
+    columns, has_column, of_column = _both_neighbours(x, w)
+    # Rows are numbered in int32, which is much faster. The Gather fails for 2**30 rows or more.
+    last = op.Cast(spare + op.Gather([0], spare / _MOST_ROWS), to=INT32)
+    across = op.Cast(step, to=INT32)
+    down = op.Cast(w * step, to=INT32)
+    # What is outside on either axis goes past the table's end, and so to its spare row.
+    starts = op.Where(has_row, op.Cast(first, to=INT32) + rows * down, last)
+    places = op.Min(op.Unsqueeze(starts, [1]) + op.Where(has_column, columns * across, last), last)
+    weights = op.Unsqueeze(of_row * real(scale), [1]) * of_column
+    shape = op.Concat([4], op.Shape(y), axis=0)
+    return op.Reshape(places, shape, allowzero=1), op.Reshape(weights, shape, allowzero=1)
+
+
+@script()
+def _samples_first(tensor: Tensor) -> Tensor:
+    """From [N, Q, heads, L, P] to [L, P, N, Q, heads], where a level's sizes broadcast cheaply."""
+    return op.Transpose(tensor, perm=[3, 4, 0, 1, 2])
+
+
+@script()
 def _attend(
     value: Tensor,
     h: Tensor,
@@ -30,20 +116,43 @@ def _attend(
     attention_weights: Tensor,
 ) -> Tensor:
     """`h`, `w` and `start` broadcast to [L, P]."""
-    batch = dim(value, 0)
-    length = dim(value, 1)
     heads = dim(value, 2)
-    channels = dim(value, 3)
+    height = op.Unsqueeze(h, [2, 3, 4])
+    width = op.Unsqueeze(w, [2, 3, 4])
+    locations = op.Transpose(real(sampling_locations), perm=[5, 3, 4, 0, 1, 2])
+    x = op.Gather(locations, 0) * real(width) - 0.5
+    y = op.Gather(locations, 1) * real(height) - 0.5
+    image = op.Unsqueeze(count_to(dim(value, 0)), [1, 2])
+    of_query = op.Expand(
+        image * dim(value, 1) * heads + count_to(heads), op.Shape(attention_weights, end=3)
+    )
+    first = op.Unsqueeze(start * heads, [2, 3, 4]) + of_query
+    table = _table(value)
+    scale = _samples_first(attention_weights)
+    rows, weights = _corners(first, heads, dim(table, 0), y, x, height, width, scale)
+    terms = op.Concat(4 * dim(scale, 0) * dim(scale, 1), op.ReduceProd(op.Shape(of_query)), axis=0)
+    gathered = op.Gather(with_spare_row(table), op.Transpose(op.Reshape(rows, terms, allowzero=1)))
+    factors = op.Unsqueeze(op.Transpose(op.Reshape(weights, terms, allowzero=1)), [1])
+    return _joined_heads(op.MatMul(factors, gathered), value, attention_weights)
+
+
+@script()
+def _attend_on_rtx(
+    value: Tensor,
+    h: Tensor,
+    w: Tensor,
+    start: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    heads = dim(value, 2)
     locations = real(sampling_locations)
     x = op.Gather(locations, 0, axis=5) * real(w) - 0.5
     y = op.Gather(locations, 1, axis=5) * real(h) - 0.5
-    image = op.Unsqueeze(count_to(batch), [1, 2, 3, 4])
-    first = (image * length + start) * heads + op.Unsqueeze(count_to(heads), [1, 2])
-    table = op.Reshape(value, op.Concat(batch * length * heads, channels, axis=0), allowzero=1)
-    samples = bilinear(table, first, heads, y, x, h, w, attention_weights)
-    shape = op.Concat(batch, dim(attention_weights, 1), heads * channels, axis=0)
-    total = op.Reshape(op.ReduceSum(samples, [3, 4], keepdims=0), shape, allowzero=1)
-    return op.CastLike(total, value)
+    image = op.Unsqueeze(count_to(dim(value, 0)), [1, 2, 3, 4])
+    first = (image * dim(value, 1) + start) * heads + op.Unsqueeze(count_to(heads), [1, 2])
+    samples = bilinear(_table(value), first, heads, y, x, h, w, attention_weights)
+    return _joined_heads(op.ReduceSum(samples, [3, 4], keepdims=0), value, attention_weights)
 
 
 @script()
@@ -67,18 +176,32 @@ def ms_deform_attn_ragged(
     attention_weights: Tensor,
     points: Sequence[int],
 ) -> Tensor:
-    """The samples are taken as one level, whose size and start differ from point to point."""
-    counts = op.Constant(value_ints=points)
-    levels = count_to(dim(counts, 0))
-    ends = op.ReduceSum(op.Where(levels <= op.Unsqueeze(levels, [1]), counts, 0), [1], keepdims=0)
-    sample = op.Unsqueeze(count_to(op.ReduceSum(counts)), [1])
-    level = op.ReduceSum(op.Cast(sample >= ends, to=INT64), [1], keepdims=0)
+    h, w, start = _levels_of_points(value, spatial_shapes, level_start_index, points)
+    locations = op.Unsqueeze(sampling_locations, [3])
+    return _attend(value, h, w, start, locations, op.Unsqueeze(attention_weights, [3]))
+
+
+@script()
+def ms_deform_attn_on_rtx(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
     h, w, start = _levels(value, spatial_shapes, level_start_index)
-    return _attend(
-        value,
-        op.Transpose(op.Gather(h, level)),
-        op.Transpose(op.Gather(w, level)),
-        op.Transpose(op.Gather(start, level)),
-        op.Unsqueeze(sampling_locations, [3]),
-        op.Unsqueeze(attention_weights, [3]),
-    )
+    return _attend_on_rtx(value, h, w, start, sampling_locations, attention_weights)
+
+
+@script()
+def ms_deform_attn_ragged_on_rtx(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    points: Sequence[int],
+) -> Tensor:
+    h, w, start = _levels_of_points(value, spatial_shapes, level_start_index, points)
+    locations = op.Unsqueeze(sampling_locations, [3])
+    return _attend_on_rtx(value, h, w, start, locations, op.Unsqueeze(attention_weights, [3]))
