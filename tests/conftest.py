@@ -96,3 +96,21 @@ def tensorrt_stand_in(monkeypatch):
     yield
     gc.collect()
     _tensorrt.backend.cache_clear()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Those that the runner makes to the driver, with their arguments."""
+    from opgraft.runtime import _cuda
+
+    made, call = [], _cuda.call
+    monkeypatch.setattr(_cuda, "call", lambda *args: (made.append(args), call(*args))[1])
+    return made
+
+
+@pytest.fixture
+def engine(tensorrt_stand_in, exported, tmp_path):
+    from .support.engines import build
+    from .support.models import PROFILE
+
+    return build(exported[1], tmp_path / "m.engine", shapes=PROFILE).path

@@ -22,15 +22,12 @@ from opgraft.testing import simulator
 from opgraft.testing._case import assert_close
 
 from .support import graphs, native
+from .support.engines import build, count
 from .support.graphs import write
 from .support.models import PROFILE, clip
 
 pytest.importorskip("tensorrt_rtx", reason="the stand-in borrows its enumerations")
 from .support import fake_tensorrt
-
-
-def build(source, path, **options):
-    return opgraft.build_engine(source, path, **{"backend": "tensorrt", "verify": False} | options)
 
 
 def foreign(array, offset=0, **described):
@@ -41,27 +38,10 @@ def foreign(array, offset=0, **described):
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """Those that the runner makes to the driver, with their arguments."""
-    made, call = [], _cuda.call
-    monkeypatch.setattr(_cuda, "call", lambda *args: (made.append(args), call(*args))[1])
-    return made
-
-
-def count(calls, name):
-    return sum(call[0] == name for call in calls)
-
-
-@pytest.fixture
 def old_driver():
     gpu.need_simulator()
     with simulator.watching(driver_version=12040):
         yield
-
-
-@pytest.fixture
-def engine(tensorrt_stand_in, exported, tmp_path):
-    return build(exported[1], tmp_path / "m.engine", shapes=PROFILE).path
 
 
 @pytest.mark.parametrize("kind", fake_tensorrt.FAKED, ids=lambda kind: kind.__name__)
@@ -126,8 +106,8 @@ def test_device_arrays_are_not_copied(engine, exported, calls):
     targets = {"output_0": foreign(np.zeros(expected.shape, "float32"))}
     calls.clear()
     assert runner.run({"x": given}, outputs=targets, stream=stream) == targets
-    assert runner._context._addresses["x"] == given.own.pointer
-    assert runner._context._stream == stream.handle
+    assert runner._execution.context._addresses["x"] == given.own.pointer
+    assert runner._execution.context._stream == stream.handle
     assert [call for call in calls if "Memcpy" in call[0] or "Synchronize" in call[0]] == [
         ("cuStreamSynchronize", producer.handle)
     ]
@@ -188,8 +168,8 @@ def test_data_dependent_outputs_keep_memory_flat(tensorrt_stand_in, tmp_path, ca
         runner.run({"x": given})
         gc.collect()
         counts.append(count(calls, "cuMemAlloc") - count(calls, "cuMemFree"))
-    assert len(set(counts)) == 1
-    assert len(runner._context._kept_alive) == 1
+    assert len(set(counts[1:])) == 1
+    assert len(runner._execution.context._kept_alive) == 1
 
 
 def test_a_data_dependent_device_result_outlives_later_runs(tensorrt_stand_in, tmp_path):

@@ -6,6 +6,7 @@ stream, and its outputs land only when that stream runs. This proves nothing abo
 
 import contextlib
 import ctypes
+import math
 import os
 import pickle
 import sys
@@ -19,6 +20,7 @@ from cuda.bindings import driver
 from opgraft._libraries import mentions
 from opgraft._onnx.model import interface, our_nodes
 from opgraft.runtime._onnx_runner import OnnxRunner
+from opgraft.runtime._placement import descriptor
 
 HEADER = b"ftrt".ljust(24, b"\0")
 # By op type, the inputs whose values set a shape.
@@ -50,15 +52,58 @@ def lacks_a_standard_plugin(model):
     )
 
 
+def unpack_weights(model):
+    """The CPU kernels, which stand in for the plugins, read weights only as a file has them."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in our_nodes(model):
+        for attribute in [each for each in node.attribute if each.name == "packed"]:
+            node.attribute.remove(attribute)
+            (name,) = (
+                n
+                for a, n in zip(descriptor(model, node).inputs, node.input, strict=False)
+                if a.packs
+            )
+            packed = onnx.numpy_helper.to_array(constants[name])
+            outputs, inputs, *taps = packed.shape
+            weight = packed.reshape(outputs, *taps, inputs).transpose(0, 3, 1, 2)
+            constants[name].CopyFrom(onnx.numpy_helper.from_array(weight, name))
+
+
 def call(function, *args):
-    assert function(*args) == (driver.CUresult.CUDA_SUCCESS,), function.__name__
+    status, *results = function(*args)
+    assert status == driver.CUresult.CUDA_SUCCESS, function.__name__
+    return results[0] if results else None
+
+
+def pinned(shape, dtype):
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = (ctypes.c_char * size).from_address(call(driver.cuMemAllocHost, max(size, 1)))
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def queue_on_host(stream, compute, inputs, outputs):
+    """Work that can be captured. Both map names to (address, shape, dtype). Keep what it gives."""
+    feeds, results = ({n: pinned(*at[1:]) for n, at in each.items()} for each in (inputs, outputs))
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    def step(_):
+        for name, result in compute(feeds).items():
+            results[name][...] = result
+
+    for name, array in feeds.items():
+        call(driver.cuMemcpyDtoHAsync, array.ctypes.data, inputs[name][0], array.nbytes, stream)
+    call(driver.cuLaunchHostFunc, stream, ctypes.cast(step, ctypes.c_void_p).value, 0)
+    for name, array in results.items():
+        call(driver.cuMemcpyHtoDAsync, outputs[name][0], array.ctypes.data, array.nbytes, stream)
+    return step
 
 
 class IExecutionContext:
     profiler = None
 
-    def __init__(self, engine):
+    def __init__(self, engine, has_memory):
         self._engine, self._addresses, self._allocators = engine, {}, {}
+        self._has_memory, self._ran_at, self._captured = has_memory, None, None
         self._shapes = {name: info.shape for name, info in engine._inputs.items()}
         self._kept_alive = []  # the bindings never let go of an allocator
 
@@ -80,7 +125,11 @@ class IExecutionContext:
         }
         return self._engine._runner.run(feeds)
 
+    def set_device_memory(self, address, size):
+        self._has_memory = address > 0 and size >= self._engine.device_memory_size_v2
+
     def set_input_shape(self, name, shape):
+        assert not self._captured, "a graph is undefined once its context has changed"
         self._shapes[name] = shape
         return name in self._engine._inputs
 
@@ -107,8 +156,28 @@ class IExecutionContext:
     def _notified_shape(self, result):
         return result.shape
 
+    def _capture(self):
+        """TensorRT needs a plain run at these shapes first, and no wait for a shape."""
+        if self._ran_at != self._shapes or self._engine._waits:
+            return False
+        inputs, outputs = {}, {}
+        for name, info in self._engine._tensors.items():
+            fed = name in self._engine._inputs
+            shape = self._shapes[name] if fed else self.get_tensor_shape(name)
+            (inputs if fed else outputs)[name] = self._addresses[name], shape, info.dtype
+        self._captured = queue_on_host(self._stream, self._engine._runner.run, inputs, outputs)
+        return True
+
     def execute_async_v3(self, stream):
+        assert self._has_memory
         self._stream = stream
+        if int(call(driver.cuStreamIsCapturing, stream)):
+            return self._capture()
+        self._ran_at = dict(self._shapes)
+        cache = self._config and self._config._cache
+        if cache and str(self._shapes) not in cache._shapes:
+            cache._shapes.add(str(self._shapes))
+            self._engine._compiled.append(self._ran_at)
         if self.profiler:
             self.profiler.report_layer_time("everything", 1.5)
         for name, result in self._evaluate(self._read).items():
@@ -127,8 +196,39 @@ class IExecutionContext:
         return True
 
 
+class IRuntimeCache:
+    """It holds the shapes for which kernels were compiled."""
+
+    def __init__(self):
+        self._shapes = set()
+
+    def deserialize(self, blob):
+        if valid := blob.startswith(b"kernels;"):
+            self._shapes |= set(blob.decode().split(";")[1:])
+        return valid
+
+    def serialize(self):
+        return ";".join(["kernels", *sorted(self._shapes)]).encode()
+
+
+class IRuntimeConfig:
+    cuda_graph_strategy = real.CudaGraphStrategy.DISABLED
+    _cache = None
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+
 class ICudaEngine:
     name = ""
+    device_memory_size_v2 = 1024
 
     def __init__(self, content, profile, name=""):
         self.name = name
@@ -141,6 +241,9 @@ class ICudaEngine:
         self._inputs = {names[info.name]: info for info in inputs}
         self._sizes = {names[name] for name in size_inputs(model)}
         self._tensors = self._inputs | {info.name: info for info in outputs}
+        self._waits = any(node.op_type == "NonZero" for node in model.graph.node)
+        self._compiled = []  # each shape that no runtime cache had
+        unpack_weights(model)
         self._runner, self._profile = OnnxRunner(model, kernels="all"), profile
 
     @property
@@ -174,8 +277,17 @@ class ICudaEngine:
     def get_tensor_profile_values(self, index, name, /):
         return list(map(list, self._profile[name]))
 
-    def create_execution_context(self):
-        return IExecutionContext(self)
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
+    def create_execution_context(self, setting):
+        config = setting if isinstance(setting, IRuntimeConfig) else None
+        strategy = config._strategy if config else setting
+        context = IExecutionContext(
+            self, strategy == real.ExecutionContextAllocationStrategy.STATIC
+        )
+        context._config = config
+        return context
 
 
 class Runtime:
@@ -267,6 +379,7 @@ class Builder:
 
 
 FAKED = [Builder, IBuilderConfig, OnnxParser, Runtime, ICudaEngine, IExecutionContext]
+FAKED += [IRuntimeCache, IRuntimeConfig]  # of TensorRT-RTX
 
 
 def tensorrt():

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from . import _flags
-from ._console import Device, Json, Kernels, progress, show
+from ._console import CudaGraph, Device, Json, Kernels, progress, show
 
 
 def bench(
@@ -17,6 +17,7 @@ def bench(
     kernels: Kernels = "auto",
     library: _flags.Libraries = None,
     as_json: Json = False,
+    cuda_graph: CudaGraph = False,
 ) -> None:
     """Time a file with its kernels and with its bodies, and each node in it."""
     shapes = _flags.shapes("--shapes", opt_shapes)
@@ -32,5 +33,6 @@ def bench(
             kernels=kernels,
             threads=threads,
             libraries=library or (),
+            cuda_graph=cuda_graph,
         )
     show(report, as_json)

@@ -18,6 +18,9 @@ Kernels = Annotated[
     str, typer.Option(metavar="auto|all|none", help="Which nodes run as kernels, not as bodies.")
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to run.")]
+CudaGraph = Annotated[
+    bool, typer.Option("--cuda-graph", help="Capture a CUDA graph for each shape, and replay it.")
+]
 Tf32 = Annotated[bool, typer.Option(help="Let a GPU round float32 products to TF32.")]
 
 

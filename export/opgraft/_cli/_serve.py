@@ -12,7 +12,7 @@ from .._files import require_file
 from .._libraries import checked_libraries
 from ..serve._settings import MIB, Batching, Limits, Source
 from . import _flags
-from ._console import Device, Json, Kernels, Tf32, show
+from ._console import CudaGraph, Device, Json, Kernels, Tf32, show
 
 _T = TypeVar("_T")
 _DAY = 86400
@@ -97,6 +97,7 @@ def serve(
     kernels: Kernels = "auto",
     threads: Threads = None,
     tf32: Tf32 = True,
+    cuda_graph: CudaGraph = False,
     workers: Annotated[
         int, _limit("Processes that share the ports, each with its own models and limits.", 256)
     ] = 1,
@@ -138,6 +139,7 @@ def serve(
             arrays[each],
             shapes[each],
             named,
+            cuda_graph,
         )
         for each, path in zip(names, paths, strict=True)
     ]

@@ -1,5 +1,6 @@
 """Times an ONNX file with its kernels and with its bodies, or an engine, and each node in it."""
 
+import functools
 import json
 import logging
 import tempfile
@@ -8,12 +9,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._errors import InputError
-from .._files import require_file
 from .._libraries import Libraries, checked_libraries
 from .._onnx.model import our_nodes, read_model
 from .._onnx.tensors import spell
@@ -22,7 +22,6 @@ from ._load import load
 from ._onnx_runner import OnnxRunner
 from ._runner import Runner
 from ._samples import Shapes, example_shapes, samples
-from ._tensorrt import engine_backend
 
 _ROUNDS = 5  # runners take turns, so that drift in the machine's speed reaches them alike
 _SETTLE_SECONDS = 0.1  # for the last runner's threads to stop spinning
@@ -113,27 +112,24 @@ def bench(
     kernels: str = "auto",
     threads: int | None = None,
     libraries: Libraries = (),
+    cuda_graph: bool = False,
 ) -> BenchReport:
     if runs < 1:
         raise InputError(f"expected runs to be at least 1, got {runs}")
     named = checked_libraries(libraries)
-    runners = {
-        "engine" if engine_backend(require_file(path)) else "kernels": (
-            first := load(path, device=device, kernels=kernels, threads=threads, libraries=named)
-        )
-    }
+    start = functools.partial(load, path, device=device, threads=threads, libraries=named)
+    first = start(kernels=kernels, cuda_graph=cuda_graph)
+    runners = {"engine" if isinstance(first, EngineRunner) else "kernels": first}
     modes = {"kernels": kernels, "bodies": "none"}
     if isinstance(first, EngineRunner):
         known, values = first.profile_by_size()["usual"], first.values_by_size()
     else:
         model = read_model(path)
         known, values = example_shapes(model), {}
-        if our_nodes(model) and kernels != "none":
-            runners["bodies"] = load(
-                path, device=device, kernels="none", threads=threads, libraries=named
-            )
-        else:
+        if not our_nodes(model) or kernels == "none":
             runners = {"bodies": first}
+        elif not cuda_graph:  # many bodies have a loop, which no graph can hold
+            runners["bodies"] = start(kernels="none")
     (sample,) = samples(
         first.inputs, inputs, {"usual": shapes}, {"usual": known}, ["usual"], values
     )
@@ -145,7 +141,8 @@ def bench(
         nodes: dict[str, float] = {}
         if isinstance(first, EngineRunner):
             _log.info("Profiling the engine")
-            nodes = first.layer_times(feeds, _PROFILED_RUNS)
+            plain = start() if cuda_graph else first  # a graph hides its layers
+            nodes = cast(EngineRunner, plain).layer_times(feeds, _PROFILED_RUNS)
         elif first.device == "cpu":
             _log.info("Profiling the %s", name)
             with tempfile.TemporaryDirectory() as folder:

@@ -32,6 +32,7 @@ from .._onnx.quantized import metadata_with_error
 from . import _cuda, _network, _rtx, _tensorrt
 from ._engine_check import EngineCheck, Outcome
 from ._engine_metadata import network_name
+from ._packing import pack_weights
 from ._placement import Placement, bodies, packages_of, place
 from ._profile import Profile, Ranges, add_profile, choose_profile
 from ._runner import check_names
@@ -101,12 +102,13 @@ def _choose_backend(name: str, for_named_gpus: bool, plugins: Sequence[Path]) ->
     return backend
 
 
-def _prepare(model: onnx.ModelProto, nodes: list[Placement], tf32: bool) -> None:
+def _prepare(model: onnx.ModelProto, nodes: list[Placement], tf32: bool, folder: Path) -> None:
     """Leaves the parser no choice: versions disagree on whether a plugin beats a body."""
     inline(model, bodies(nodes))
     drop_bodies(model, {node.op_type for node in nodes})
     for node in our_nodes(model):
         node.attribute.append(onnx.helper.make_attribute("tf32", int(tf32)))
+    pack_weights(model, folder)
 
 
 def _attach_timing_cache(backend: _tensorrt.Backend, config: Any, path: Path) -> Any:
@@ -194,7 +196,7 @@ def build_engine(
     nodes = place(model, kernels, chosen.name)
     if chosen.name == "tensorrt_rtx":
         use_bodies_for_rtx(model)
-    _prepare(model, nodes, tf32)
+    _prepare(model, nodes, tf32, source.parent)
 
     targets, notes = _rtx.Targets(), []
     if chosen.name == "tensorrt_rtx":

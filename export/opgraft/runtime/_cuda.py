@@ -1,7 +1,7 @@
 """The little of the CUDA driver that runners need, through cuda-bindings."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -120,3 +120,27 @@ class Stream:
         handle = call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.handle = int(handle)
         weakref.finalize(self, _release, gpu, "cuStreamDestroy", handle).atexit = False
+
+
+class Graph:
+    """The work that `queue` gives to a stream, recorded so that one call repeats it."""
+
+    def __init__(self, gpu: Gpu, stream: int, queue: Callable[[int], None]) -> None:
+        mode = _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        call("cuStreamBeginCapture", stream, mode)
+        try:
+            queue(stream)
+        except BaseException:
+            status, unfinished = _driver().cuStreamEndCapture(stream)
+            if not int(status):
+                call("cuGraphDestroy", unfinished)
+            raise
+        graph = call("cuStreamEndCapture", stream)
+        try:
+            self._handle = call("cuGraphInstantiate", graph, 0)
+        finally:
+            call("cuGraphDestroy", graph)
+        weakref.finalize(self, _release, gpu, "cuGraphExecDestroy", self._handle).atexit = False
+
+    def launch(self, stream: int) -> None:
+        call("cuGraphLaunch", self._handle, stream)

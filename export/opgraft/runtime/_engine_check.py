@@ -18,7 +18,6 @@ from ._checking.examining import Case, File, examine_engine
 from ._checking.sessions import Arrays, run_as
 from ._checking.skeleton import Skeleton
 from ._engine_runner import EngineRunner
-from ._load import load
 from ._profile import Profile
 from ._runner import Runner
 from ._samples import Values, samples
@@ -47,7 +46,7 @@ def rebuilt(
     }
     target = skeleton.folder / "rebuilt.engine"
     build(skeleton.save(), target, shapes=shapes, verify=False, libraries=skeleton.libraries)
-    return load(target, device=like.device, libraries=skeleton.libraries)
+    return EngineRunner(target, like.backend, like._gpu, skeleton.libraries, cached=False)
 
 
 def safe_divisors(model: onnx.ModelProto) -> Values:
@@ -104,7 +103,9 @@ class EngineCheck:
         _log.info("Checking the engine")
         worst, flipped, tolerance = 0.0, 0, self._tolerance
         try:
-            runner = EngineRunner(engine, backend, _cuda.Gpu(None), self._source.skeleton.libraries)
+            runner = EngineRunner(
+                engine, backend, _cuda.Gpu(None), self._source.skeleton.libraries, cached=False
+            )
             rebuild = functools.partial(rebuilt, build, runner)
             for case in self._cases:
                 got = run_as(runner, case.feeds)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from .._errors import InputError, OpgraftError
-from .._onnx.tensors import TensorInfo, spell
+from .._onnx.tensors import TensorInfo
 from . import _cuda, _tensorrt
 from ._arrays import BFLOAT16, Array, DeviceArray
+from ._contexts import Contexts
+from ._cuda_graphs import Graphs, Prepared, cannot_capture
 from ._engine_metadata import metadata_in
-from ._interrupts import deferred_interrupts
+from ._execution import EngineInterface, Execution, GrowingOutput
 from ._profile import Profile
-from ._runner import Runner, check_destination
+from ._runner import Runner
 from ._samples import Shapes, Values
 
-_ALIGNMENT = 256  # of the addresses that TensorRT takes
 _DTYPES = {
     "FLOAT": np.dtype("float32"),
     "HALF": np.dtype("float16"),
@@ -29,59 +29,20 @@ _DTYPES = {
 }
 
 
-class _GrowingOutput:
-    """An output whose shape depends on the data. TensorRT asks for its memory during the run.
-
-    The bindings keep every allocator for as long as the context lives, so each output has just one.
-    """
-
-    def __init__(self, trt: Any, gpu: _cuda.Gpu) -> None:
-        class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-            buffer: _cuda.Buffer | None = None
-            shape: tuple[int, ...] | None = None
-            failure: OpgraftError | None = None  # the bindings would swallow it
-
-            def reallocate_output_async(self, name: str, memory: int, size: int, *_: Any) -> int:
-                try:
-                    if self.buffer is None or self.buffer.size < size:
-                        self.buffer = _cuda.Buffer(gpu, size)
-                except OpgraftError as error:
-                    self.failure = OpgraftError(f"no room for {size} bytes of {name}: {error}")
-                    return 0
-                return self.buffer.pointer
-
-            def notify_shape(self, name: str, shape: Any) -> None:
-                self.shape = tuple(shape)
-
-        self._gpu, self.allocator = gpu, Allocator()
-
-    def reset(self) -> None:
-        self.allocator.shape = self.allocator.failure = None
-
-    def result(self, info: TensorInfo, kept: bool) -> DeviceArray:
-        """The memory goes with a result that the caller keeps, and otherwise serves again."""
-        shape, buffer = self.allocator.shape, self.allocator.buffer or _cuda.Buffer(self._gpu, 0)
-        if (
-            shape is None
-            or min(shape, default=0) < 0
-            or math.prod(shape) * info.dtype.itemsize > buffer.size
-        ):
-            got = "no shape" if shape is None else f"the impossible shape {spell(shape)}"
-            raise OpgraftError(
-                f"TensorRT gave {got} for {info.name}, as 10.16.1 is known to; use another "
-                "version, or give that output a fixed size"
-            )
-        if kept:
-            self.allocator.buffer = None
-        return DeviceArray(buffer.pointer, shape, info.dtype, self._gpu, buffer)
-
-
 class EngineRunner(Runner):
     _gpu: _cuda.Gpu
 
     def __init__(
-        self, path: Path, backend: str, gpu: _cuda.Gpu, libraries: Sequence[Path] = ()
+        self,
+        path: Path,
+        backend: str,
+        gpu: _cuda.Gpu,
+        libraries: Sequence[Path] = (),
+        *,
+        cuda_graph: bool = False,
+        cached: bool = True,
     ) -> None:
+        """`cached=False` is for an engine that will not be loaded again."""
         self.backend, self._gpu = backend, gpu
         self._backend = library = _tensorrt.backend(backend)
         trt = library.trt
@@ -93,10 +54,10 @@ class EngineRunner(Runner):
                 # An engine does not say whose plugins it has, and may need none of them.
                 hint = "".join(f" ({problem})" for problem in library.load_installed())
             self._engine = engine = library.deserialize(self._runtime, path, hint)
-            with deferred_interrupts():
-                self._context = engine.create_execution_context()
-            if self._context is None:
-                raise OpgraftError(f"cannot prepare {path} to run: {library.take_errors()}")
+            self._contexts = Contexts(
+                library, engine, path, gpu, for_graphs=cuda_graph, cached=cached
+            )
+            self._graphs = Graphs(gpu) if cuda_graph else None
             self._stream, self._finished = _cuda.Stream(gpu), _cuda.Event(gpu)
 
         self.metadata = metadata_in(engine.name)
@@ -124,8 +85,11 @@ class EngineRunner(Runner):
             elif "?" in (info.shape or ()):
                 three = engine.get_tensor_profile_shape(name, 0)
                 self.profile.shapes[info.name] = list(map(tuple, three))
-        self._staging: dict[str, _cuda.Buffer] = {}
-        self._growing: dict[str, _GrowingOutput] = {}
+        if cuda_graph and self._on_host:
+            raise cannot_capture(f"the values of {min(self._on_host)} set a shape")
+        self._io = EngineInterface(self.engine_names, self._on_host, self.profile, self.outputs)
+        with gpu.current():
+            self._execution = self._new_execution()
         self._lock = threading.Lock()
 
     def profile_by_size(self) -> dict[str, Shapes]:
@@ -144,7 +108,7 @@ class EngineRunner(Runner):
             def report_layer_time(self, name: str, milliseconds: float) -> None:
                 total[name] = total.get(name, 0) + milliseconds / runs
 
-        self._context.profiler = self._profiler = Profiler()
+        self._execution.context.profiler = self._profiler = Profiler()
         for _ in range(runs):
             self.run(feeds)
         return total
@@ -166,89 +130,27 @@ class EngineRunner(Runner):
         plain = dataclasses.replace(info, name=info.name.removeprefix(_tensorrt.ECHO_PREFIX))
         return plain if plain in self.outputs else info
 
-    def _staged(self, name: str, size: int) -> _cuda.Buffer:
-        if name not in self._staging or self._staging[name].size < size:
-            self._staging[name] = _cuda.Buffer(self._gpu, size)
-        return self._staging[name]
+    def _new_execution(self) -> Execution:
+        return Execution(self._backend, self._contexts.create(), self._io, self._gpu)
 
-    def _check_range(
-        self, name: str, what: str, got: Sequence[int], three: Sequence[Sequence[int]]
-    ) -> None:
-        low, _, high = three
-        if not all(a <= b <= c for a, b, c in zip(low, got, high, strict=True)):
-            raise InputError(
-                f"{name} has {what} {spell(got)}, outside the engine's profile of "
-                f"{spell(low)} to {spell(high)}; build the engine with a wider one"
-            )
-
-    def _set_input(self, given_name: str, array: Array, stream: int) -> Any:
-        """Gives what has to stay alive until the engine is queued."""
-        name = self.engine_names[given_name]
-        if three := self.profile.shapes.get(given_name):
-            self._check_range(given_name, "shape", array.shape, three)
-            self._require(self._context.set_input_shape(name, array.shape), f"the shape of {name}")
-        if name in self._on_host and isinstance(array, DeviceArray):
-            _cuda.call("cuStreamSynchronize", stream)
-            array = array.numpy()
-        if three := self.profile.values.get(given_name):
-            self._check_range(given_name, "the values", np.asarray(array).ravel().tolist(), three)
-        if isinstance(array, np.ndarray):
-            array = np.asarray(array, order="C")
-            address, copy = array.ctypes.data, "cuMemcpyHtoDAsync"
-            direct = name in self._on_host
-        else:
-            address, copy = array.pointer, "cuMemcpyDtoDAsync"
-            direct = array.nbytes > 0 and address % _ALIGNMENT == 0
-        if not direct:
-            source, address = address, self._staged(name, array.nbytes).pointer
-            if array.nbytes:
-                _cuda.call(copy, address, source, array.nbytes, stream)
-        self._require(self._context.set_tensor_address(name, address), f"the address of {name}")
-        return array
-
-    def _set_output(
-        self, info: TensorInfo, destination: Array | None, kept: bool
-    ) -> DeviceArray | _GrowingOutput:
-        shape = tuple(self._context.get_tensor_shape(info.name))
-        if min(shape, default=0) < 0 or info.name in self._growing:
-            if isinstance(destination, DeviceArray):
-                raise InputError(
-                    f"{info.name} has a data-dependent shape, so it cannot be given an array"
-                )
-            if info.name not in self._growing:
-                output = _GrowingOutput(self._backend.trt, self._gpu)
-                accepted = self._context.set_output_allocator(info.name, output.allocator)
-                self._require(accepted, f"an allocator for {info.name}")
-                self._growing[info.name] = output
-            self._growing[info.name].reset()
-            return self._growing[info.name]
-        size = math.prod(shape) * info.dtype.itemsize
-        if isinstance(destination, DeviceArray):
-            check_destination(info.name, destination, shape)
-            if destination.pointer % _ALIGNMENT:
-                raise InputError(
-                    f"expected the array for {info.name} to be {_ALIGNMENT}-byte aligned"
-                )
-        if not isinstance(destination, DeviceArray) or size == 0:
-            buffer = _cuda.Buffer(self._gpu, size) if kept else self._staged(info.name, size)
-            destination = DeviceArray(buffer.pointer, shape, info.dtype, self._gpu, buffer)
-        self._require(self._context.set_tensor_address(info.name, destination.pointer), info.name)
-        return destination
-
-    def _require(self, accepted: bool, what: str) -> None:
-        if not accepted:
-            raise InputError(f"the engine refused {what}: {self._backend.take_errors()}")
-
-    def _enqueue(self, stream: int) -> None:
-        # With an allocator, TensorRT waits for the device and then calls back into Python.
-        with deferred_interrupts() if self._growing else contextlib.nullcontext():
-            queued = self._context.execute_async_v3(stream)
-        for output in self._growing.values():
-            if output.allocator.failure:
-                self._backend.take_errors()
-                raise OpgraftError(f"the engine failed to run: {output.allocator.failure}")
-        if not queued:
-            raise OpgraftError(f"the engine failed to run: {self._backend.take_errors()}")
+    def _prepare(self, inputs: Mapping[str, DeviceArray], number: int | None) -> Prepared:
+        """TensorRT asks for a context for each graph, which is then left as it is."""
+        execution = self._execution if number is None else self._new_execution()
+        queue, outputs = self._stream.handle, {}
+        execution.bind_inputs(inputs, queue)
+        for name, output in execution.bind_outputs({}, (), None).items():
+            if isinstance(output, GrowingOutput):
+                raise cannot_capture(f"the shape of {name} depends on the data")
+            outputs[name] = output
+        if number is None or self.backend == "tensorrt_rtx":
+            return Prepared(inputs, outputs, execution.enqueue)
+        execution.enqueue(queue)  # the first run at a shape does work that cannot be captured
+        _cuda.call("cuStreamSynchronize", queue)
+        try:
+            graph = _cuda.Graph(self._gpu, queue, execution.enqueue)
+        except OpgraftError as error:
+            raise cannot_capture(error) from error
+        return Prepared(inputs, outputs, graph.launch, owner=execution)
 
     def _run(
         self,
@@ -258,31 +160,23 @@ class EngineRunner(Runner):
         on_device: bool,
         stream: int | None,
     ) -> dict[str, Array]:
+        if self._graphs:
+            return self._graphs.run(self._prepare, feeds, names, into, on_device, stream)
         queue = self._stream.handle if stream is None else stream
         with self._lock, contextlib.ExitStack() as stack:
             # Runs share the context's memory, so one on another stream has to finish first.
             self._finished.hold(queue)
             stack.callback(self._finished.record, queue)
-            held = [self._set_input(name, array, queue) for name, array in feeds.items()]
-            try:
-                unresolved = self._context.infer_shapes()
-            except RuntimeError:
-                unresolved = True
-            self._require(not unresolved, "these shapes together")
-            targets = {
-                info.name: self._set_output(
-                    info, into.get(info.name), on_device and info.name in names
-                )
-                for info in self.outputs
-            }
-            self._enqueue(queue)
+            held = self._execution.bind_inputs(feeds, queue)
+            targets = self._execution.bind_outputs(into, names if on_device else (), stream)
+            self._execution.enqueue(queue)
             if stream is None or any(isinstance(array, np.ndarray) for array in held):
                 _cuda.call("cuStreamSynchronize", queue)
 
             results: dict[str, Array] = {}
             for info in (info for info in self.outputs if info.name in names):
                 target = targets[info.name]
-                if isinstance(target, _GrowingOutput):
+                if isinstance(target, GrowingOutput):
                     target = target.result(info, kept=on_device)
                 target = dataclasses.replace(target, _stream=stream)
                 stays = on_device or isinstance(into.get(info.name), DeviceArray)

@@ -40,6 +40,7 @@ def load(
     threads: int | None = None,
     tf32: bool = True,
     libraries: Libraries = (),
+    cuda_graph: bool = False,
 ) -> Runner:
     """Opens an .onnx file in ONNX Runtime, or an .engine in the TensorRT that built it.
 
@@ -50,6 +51,9 @@ def load(
     `libraries` are the paths of other people's ONNX Runtime libraries or TensorRT plugins, for
     nodes that are not ours. A library is code, so none is loaded unless it is named here or belongs
     to an installed extension.
+
+    `cuda_graph=True` captures a CUDA graph for each of the first 32 sets of input shapes, and then
+    replays it. That needs a GPU, and a model in which no shape depends on the data.
     """
     file, named = require_file(path), checked_libraries(libraries)
     require_choice("kernels", kernels, KERNELS)
@@ -57,7 +61,10 @@ def load(
         raise InputError(f"expected threads to be at least 1, got {threads}")
     backend = engine_backend(file)
     if backend is None:
-        return OnnxRunner(file, onnx_device(str(device)), kernels, threads, tf32, libraries=named)
+        gpu = onnx_device("cuda" if cuda_graph and device == "auto" else str(device))
+        if cuda_graph and not gpu:
+            raise InputError("a CUDA graph needs a GPU, but the device is the CPU")
+        return OnnxRunner(file, gpu, kernels, threads, tf32, libraries=named, cuda_graph=cuda_graph)
     if str(device) == "cpu":
         raise InputError(
             f"{file} is an engine, which runs only on a GPU; load the .onnx file instead"
@@ -66,4 +73,6 @@ def load(
         raise InputError(
             "an engine's kernels are chosen when it is built; pass kernels to the build"
         )
-    return EngineRunner(file, backend, _cuda.Gpu(_ordinal(str(device))), named)
+    return EngineRunner(
+        file, backend, _cuda.Gpu(_ordinal(str(device))), named, cuda_graph=cuda_graph
+    )

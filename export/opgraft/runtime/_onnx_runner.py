@@ -21,7 +21,10 @@ from .._onnx.old_bodies import mend_old_bodies
 from .._onnx.quantized import is_quantized
 from . import _cuda
 from ._arrays import BFLOAT16, Array, DeviceArray
+from ._cuda_graphs import Graphs, cannot_capture
 from ._int8 import respell_for_cpu, sums_overflow
+from ._onnx_graphs import SessionGraphs, place_of, require_capturable
+from ._packing import pack_weights
 from ._placement import bodies, onnxruntime_libraries, place
 from ._runner import Runner, check_destination
 
@@ -102,6 +105,7 @@ class OnnxRunner(Runner):
         optimise: bool = True,
         profile: Path | None = None,
         libraries: Sequence[Path] = (),
+        cuda_graph: bool = False,
     ) -> None:
         """A model given in memory is consumed, and its external weights are in `folder`.
 
@@ -125,12 +129,16 @@ class OnnxRunner(Runner):
         content: str | bytes = str(source)
         # With its library loaded, a node runs as its body only if it has been replaced by it.
         with_kernels = len(as_bodies) < len(self.nodes) or bool(for_onnxruntime(libraries))
-        if mixed := with_kernels and bool(as_bodies):
+        if inlined := (with_kernels or cuda_graph) and bool(as_bodies):
             inline(model, as_bodies)
+        if cuda_graph:
+            require_capturable(model)
+        if gpu and with_kernels:
+            edited |= pack_weights(model, source.parent if isinstance(source, Path) else folder)
         if with_kernels:
             register_libraries(options, onnxruntime_libraries(model, libraries))
         lacking = "" if libraries else count_by_type(foreign_nodes(model))
-        if mixed or edited or not isinstance(source, Path):
+        if inlined or edited or not isinstance(source, Path):
             content = model.SerializeToString()
         folder = source.parent if isinstance(source, Path) else folder
         if folder and isinstance(content, bytes):
@@ -148,13 +156,16 @@ class OnnxRunner(Runner):
         providers: list[Any] = ["CPUExecutionProvider"]
         if gpu:
             _preload_cuda_libraries()
-            providers.insert(0, (_CUDA_PROVIDER, {"device_id": gpu.ordinal, "use_tf32": int(tf32)}))
+            settings = {"device_id": gpu.ordinal, "use_tf32": int(tf32)}
+            providers.insert(0, (_CUDA_PROVIDER, settings | {"enable_cuda_graph": int(cuda_graph)}))
         try:
             # The provider selects its device, and leaves it selected.
             with gpu.current() if gpu else contextlib.nullcontext():
                 session = ort.InferenceSession(content, options, providers, enable_fallback=0)
                 self._held = _cuda.Held(gpu, session)
         except Exception as error:
+            if cuda_graph and "graph capture" in str(error):
+                raise cannot_capture(summary(error)) from error
             what = source if isinstance(source, Path) else "the model"
             hint = lacking and f". Name the library for {lacking} with libraries= (--library)"
             raise _failure(f"to load {what}", error, hint) from error
@@ -165,6 +176,11 @@ class OnnxRunner(Runner):
                 f"{_preload_cuda_libraries()}".strip()
             )
         self._has_bfloat16 = any(i.dtype == BFLOAT16 for i in [*self.inputs, *self.outputs])
+        self._graphs = None
+        if gpu and cuda_graph:
+            with gpu.current():
+                self._graphs = Graphs(gpu)
+            self._prepare = SessionGraphs(ort, self._held, gpu, self._graphs.scratch).prepare
 
     @property
     def _session(self) -> Any:
@@ -187,6 +203,8 @@ class OnnxRunner(Runner):
                 if not (flags.c_contiguous and flags.aligned):  # as kernels assume
                     feeds = {**feeds, name: array.copy()}
         try:
+            if self._graphs:
+                return self._graphs.run(self._prepare, feeds, names, into, on_device, stream)
             if self._gpu and (on_device or into):
                 return self._run_bound(self._gpu, feeds, names, into, on_device, stream)
             return self._run_on_host_arrays(feeds, names)
@@ -226,11 +244,6 @@ class OnnxRunner(Runner):
         if stream is not None:
             _cuda.call("cuStreamSynchronize", stream)
         binding = self._session.io_binding()
-
-        def place_of(array: DeviceArray) -> tuple[Any, ...]:
-            # An empty array has no address, and ONNX Runtime insists on one.
-            return "cuda", gpu.ordinal, _element_type(array), array.shape, array.pointer or 256
-
         for name, array in feeds.items():
             if isinstance(array, DeviceArray):
                 binding.bind_input(name, *place_of(array))

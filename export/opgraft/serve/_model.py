@@ -30,6 +30,7 @@ class Model:
             threads=source.threads,
             tf32=source.tf32,
             libraries=source.libraries,
+            cuda_graph=source.cuda_graph,
         )
         require_datatypes([*runner.inputs, *runner.outputs])
         _log.info("Warming up %s", source.name)

@@ -38,3 +38,4 @@ class Source:
     arrays: Mapping[str, Any] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     libraries: Sequence[Path] = ()
+    cuda_graph: bool = False
