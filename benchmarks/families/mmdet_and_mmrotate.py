@@ -80,7 +80,8 @@ def _loss(config: Any, size: tuple[int, int]) -> Tensor:
     MessageHub.get_current_instance().update_info_dict({"iter": 100, "epoch": 5})
     samples = [_sample(index, size, config) for index in range(2)]
     data = {"inputs": list(pictures(2, size).byte()), "data_samples": samples}
-    return model.parse_losses(model.train()(**model.data_preprocessor(data, True), mode="loss"))[0]
+    model.train()  # a distilling detector's gives None
+    return model.parse_losses(model(**model.data_preprocessor(data, True), mode="loss"))[0]
 
 
 @torch.no_grad()

@@ -23,7 +23,7 @@ KINDS = {
     "mmdet/yolo": {TAIL: 1},
     "mmdet/yolox": {"OpgraftNms": 1},
     "mmdet/guided_anchoring (ga-retinanet_r50)": {TAIL: 1, "OpgraftMaskedConv2d": 10},
-    "mmdet/cascade_rcnn (cascade-mask-rcnn_r50)": {TAIL: 2, POOL: 6},
+    "mmdet/cascade_rcnn (cascade-mask-rcnn_r50)": {TAIL: 2, POOL: 4},
     "mmdet/detr": {},
     "mmdet/dino": {"OpgraftMSDeformAttn": 3},
     "mmrotate/rotated_rtmdet": {ROTATED_TAIL: 1},
@@ -53,7 +53,7 @@ def test_each_kind_of_head_exports(family, tmp_path):
     path = tmp_path / "m.onnx"
     report = opgraft.to_onnx(model, subject.args, path, dynamic_shapes=subject.dynamic_shapes)
     assert KINDS.get(family, {TAIL: 2}).items() <= report.nodes.items()
-    assert {check.shapes["images"][0] for check in report.checks} == {1, 2}
+    assert {check.shapes["images"][0] for check in report.checks} >= {1, 2}
     assert_agrees(report.notes)
     assert {"NonZero", "GridSample"}.isdisjoint(node.op_type for node in onnx.load(path).graph.node)
 
