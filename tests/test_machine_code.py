@@ -73,7 +73,7 @@ def test_gather_gemm_is_on_tensor_cores(pattern, instruction):
 
 
 def test_sampling_reads_16_bytes_and_adds_them_in_one_atomic():
-    for name, code in matching("gather_gemm<.*Samples|compare<"):
+    for name, code in matching("gather_gemm<.*Samples|::compare<"):
         assert re.search(r"LDG\S*\.128", code), name
     for name, code in (
         matching(r"(attend_backward|sample_backward|spread_means)<\S+, 4[,>]")

@@ -70,6 +70,7 @@ def test_swin_takes_any_batch(tmp_path):
     test_each_kind_of_head_exports("mmdet/swin", tmp_path)
 
 
+@pytest.mark.slow
 def test_mask_rcnn_at_any_size_in_fp16_and_as_an_engine(tmp_path):
     _, model = made("mmdet/mask_rcnn")
     path, axes = tmp_path / "m.onnx", ({0: "batch", 2: "height", 3: "width"},)

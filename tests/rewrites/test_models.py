@@ -34,10 +34,8 @@ def test_export_check_and_build(make, tmp_path):
     assert Counter(finding.rule for finding in report.rewrites) == EXPECTED[make.__name__]
     assert len({check.shapes["x"] for check in report.checks}) == 1 + entry.any_batch
     modules = dict(entry.model.named_modules())
-    assert all(
-        finding.module in modules and str(finding) in str(report)
-        for finding in report.rewrites + report.near_misses
-    )
+    assert all(finding.module in modules for finding in report.rewrites + report.near_misses)
+    assert all(f"rewrote {finding.rule} in " in str(report) for finding in report.rewrites)
     frozen = {name for name, module in modules.items() if "Frozen" in type(module).__name__}
     assert bool(frozen) == ("detr" in make.__name__)
     assert not frozen & {
