@@ -62,7 +62,7 @@ def test_the_cases_reach_every_kernel():
     reached = {launch.kernel for launch in record.launches}
     assert reached <= kernels
     names = subprocess.check_output(["c++filt"], input="\n".join(kernels - reached), text=True)
-    assert sorted(names.splitlines()) == []
+    assert not names.strip(), f"no case reaches these:\n{names}"
 
 
 @pytest.mark.parametrize("case", BAD, ids=str)
