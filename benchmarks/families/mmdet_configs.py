@@ -112,6 +112,7 @@ def _smaller(node: dict[str, Any], kind: str, key: str) -> dict[str, Any]:
         node["test_cfg"]["rcnn"]["max_per_img"] = _AT_MOST["num_proposals"]
     return {
         "DyHead": {"num_blocks": 1},
+        "FeatureRelayHead": {"in_channels": _AT_MOST["fc_out_channels"]},
         "NASFPN": {"stack_times": 1},
         "SOLOHead": {"num_grids": [8, 7, 6, 5, 4]},
         "SOLOV2Head": {"num_grids": [8, 7, 6, 5, 4]},
