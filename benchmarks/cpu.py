@@ -134,7 +134,7 @@ def masked_conv() -> Iterator[Row]:
 
 
 def attention() -> Iterator[Row]:
-    for queries, at_least in ((5600, 6), (300, None)):
+    for queries, at_least in ((5600, 16), (300, None)):
         work = workloads.attention(1, 32, 50, 84, queries)
         yield _row(work, at_least, _compiled(work) | {COPY: copy_of(work.inputs[0])})
 

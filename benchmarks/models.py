@@ -30,7 +30,7 @@ from .timing import on_cpu, resident_peak, summarise
 
 TENTH = "ours, at a tenth of the depth"
 EXPORTED = "our own export"
-TARGETS = {"guided_anchoring": 1.5, "deformable_encoder": 1.5}
+TARGETS = {"deformable_detr": 2, "guided_anchoring": 1.5, "deformable_encoder": 1.5}
 
 
 def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
