@@ -272,7 +272,7 @@ def test_the_example_of_a_factorys_detector(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["PSPNet", "SegFormer", "TIN", "SlowFast"])
+@pytest.mark.parametrize("family", ["PSPNet", "SegFormer", "mmaction/TIN", "mmaction/SlowFast"])
 def test_the_libraries_own_configs(family, tmp_path):
     script = (
         "import sys, opgraft; from benchmarks.families.mmseg_and_mmaction import FAMILIES;"
@@ -282,4 +282,4 @@ def test_the_libraries_own_configs(family, tmp_path):
     command = [sys.executable, "-c", script, family, tmp_path / "m.onnx"]
     report = subprocess.check_output(command, text=True, cwd=ROOT, env=openmmlab_environment())
     assert report.count("agree with the library's own prediction") == 2
-    assert ("OpgraftTemporalInterlace" in report) == (family == "TIN")
+    assert ("OpgraftTemporalInterlace" in report) == (family == "mmaction/TIN")

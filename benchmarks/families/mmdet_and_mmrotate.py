@@ -39,6 +39,7 @@ for _backbone in [*vars(mmdet.models.backbones).values(), mmrotate.models.backbo
 
 # A pyramid that is merged by pooling needs every level to divide evenly.
 _SIZES = {"ssd": (320, 320), "nas_fpn": (128, 256), "fpg": (128, 256), "nas_fcos": (128, 256)}
+_SIZES["sasm_reppoints"] = (384, 384)  # its assigner takes nine points of each level
 _USUAL_SIZE = (128, 192)
 _LAYERS = (torch.nn.Conv2d, torch.nn.ConvTranspose2d, torch.nn.Linear)
 

@@ -121,6 +121,6 @@ _RECOGNIZERS = {
     ),
 }
 FAMILIES = {name: functools.partial(segmenter, *entry) for name, entry in _SEGMENTERS.items()} | {
-    name: functools.partial(recognizer, f"recognition/{path}", *rest)
+    f"mmaction/{name}": functools.partial(recognizer, f"recognition/{path}", *rest)
     for name, (path, *rest) in _RECOGNIZERS.items()
 }

@@ -1,5 +1,6 @@
 """The table in docs/models.md. The page's text above the table is kept."""
 
+import re
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -25,7 +26,7 @@ def _table(*headings: str) -> list[str]:
 def _cause(outcomes: dict[str, str]) -> str:
     steps = defaultdict(list)
     for step in (step for step in STEPS if outcomes.get(step)):
-        steps[outcomes[step].split("; write an adapter")[0]].append(step)
+        steps[re.split("; write an adapter|, the current sys.path", outcomes[step])[0]].append(step)
     return " ".join(
         f"*{', '.join(names)}:* {textwrap.shorten(cause, _LONGEST_CAUSE, placeholder='...')}"
         for cause, names in steps.items()
