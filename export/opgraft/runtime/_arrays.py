@@ -6,6 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from .._errors import InputError, summary
@@ -82,6 +83,11 @@ class DeviceArray:
 
 
 Array = NDArray[Any] | DeviceArray
+
+
+def element_type(array: Array) -> int:
+    """ONNX's number for its dtype."""
+    return int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
 def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:

@@ -25,6 +25,13 @@ def sums_overflow() -> bool:
     return platform.machine() == "x86_64" and "vnni" not in Path("/proc/cpuinfo").read_text()
 
 
+def _uses(model: onnx.ModelProto) -> Counter[str]:
+    """How often each tensor is read, by a node or as an output."""
+    uses = Counter(name for node in all_nodes(model) for name in node.input)
+    uses.update(value.name for value in model.graph.output)
+    return uses
+
+
 class _Pairs:
     """The pairs of a QuantizeLinear and a DequantizeLinear, with one scale and no offset."""
 
@@ -63,8 +70,7 @@ def respell_for_cpu(model: onnx.ModelProto) -> None:
     ):
         return
     graph = model.graph
-    uses = Counter(name for node in all_nodes(model) for name in node.input)
-    uses.update(value.name for value in graph.output)
+    uses = _uses(model)
     pairs, clipped = _Pairs(graph, uses), {}
     for first, second in pairs.by_result.values():
         first.input[2] = second.input[2] = _MIDDLE
@@ -99,8 +105,7 @@ def _drop_unread(model: onnx.ModelProto) -> None:
     """ONNX Runtime would still run them."""
     graph = model.graph
     for op_type in ("QuantizeLinear", "DequantizeLinear"):
-        read = {name for node in all_nodes(model) for name in node.input}
-        read.update(value.name for value in graph.output)
+        read = _uses(model)
         for index, node in reversed(list(enumerate(graph.node))):
             if node.op_type == op_type and node.output[0] not in read:
                 del graph.node[index]

@@ -8,7 +8,7 @@ import onnx
 
 from .._onnx.model import graphs
 from . import _cuda
-from ._arrays import DeviceArray
+from ._arrays import DeviceArray, element_type
 from ._cuda_graphs import Prepared, cannot_capture
 from ._pool import Pool
 
@@ -30,9 +30,8 @@ def require_capturable(model: onnx.ModelProto) -> None:
 
 def place_of(array: DeviceArray) -> tuple[Any, ...]:
     """The arguments that bind a device array."""
-    element_type = int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
     # An empty array has no address, and ONNX Runtime insists on one.
-    return "cuda", array._gpu.ordinal, element_type, array.shape, array.pointer or 256
+    return "cuda", array._gpu.ordinal, element_type(array), array.shape, array.pointer or 256
 
 
 class SessionGraphs:

@@ -20,7 +20,7 @@ from .._onnx.model import count_by_type, foreign_nodes, interface, metadata_of, 
 from .._onnx.old_bodies import mend_old_bodies
 from .._onnx.quantized import is_quantized
 from . import _cuda
-from ._arrays import BFLOAT16, Array, DeviceArray
+from ._arrays import BFLOAT16, Array, DeviceArray, element_type
 from ._cuda_graphs import Graphs, cannot_capture
 from ._int8 import respell_for_cpu, sums_overflow
 from ._onnx_graphs import SessionGraphs, place_of, require_capturable
@@ -68,17 +68,11 @@ def register_libraries(options: Any, paths: Sequence[Path]) -> None:
             raise _failure(f"to load the library {path}", error) from error
 
 
-def _element_type(array: Array) -> int:
-    return int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
-
-
 def _host_value(array: NDArray[Any]) -> Any:
     """The value borrows the array's memory."""
     values = onnxruntime().OrtValue
     if array.dtype == BFLOAT16:
-        return values.ortvalue_from_numpy_with_onnx_type(
-            array.view(np.uint16), _element_type(array)
-        )
+        return values.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), element_type(array))
     return values.ortvalue_from_numpy(array)
 
 
@@ -113,6 +107,7 @@ class OnnxRunner(Runner):
         """
         ort = onnxruntime()
         model = read_model(source) if isinstance(source, Path) else source
+        folder = source.parent if isinstance(source, Path) else folder
         self._gpu = gpu
         self.inputs, self.outputs = interface(model)
         self.metadata = metadata_of(model)
@@ -134,13 +129,12 @@ class OnnxRunner(Runner):
         if cuda_graph:
             require_capturable(model)
         if gpu and with_kernels:
-            edited |= pack_weights(model, source.parent if isinstance(source, Path) else folder)
+            edited |= pack_weights(model, folder)
         if with_kernels:
             register_libraries(options, onnxruntime_libraries(model, libraries))
         lacking = "" if libraries else count_by_type(foreign_nodes(model))
         if inlined or edited or not isinstance(source, Path):
             content = model.SerializeToString()
-        folder = source.parent if isinstance(source, Path) else folder
         if folder and isinstance(content, bytes):
             entry = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(entry, str(folder.resolve()))
