@@ -29,6 +29,9 @@ PYRAMID, QUERIES = (100, 168), (300, 22_323)
 DEFORMED = [(1, 256, 100, 168), (8, 256, 50, 84)]
 BOXES, ROTATED_BOXES = (1000, 5000, 30_000), (20_000, 200)
 POOLED = (256, 200, 336, 1000)  # channels, the finest level's size, and boxes
+ALIGNED = (256, 100, 168, 1000)  # the same, with one level
+UPSAMPLED = (256, 100, 168)
+CANDIDATES = (1000, 80)  # boxes and classes
 MMCV = "mmcv's kernel"
 
 
@@ -203,9 +206,27 @@ def deform_conv() -> Iterator[Row]:
 
 def roi_align() -> Iterator[Row]:
     """torchvision's pooler waits for each level's boxes, so it cannot be captured."""
+    for samples in (2, 0):
+        work = workloads.roi_align(*ALIGNED, samples).on_gpu(torch.float32)
+        peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
+        given = (*work.inputs, 7, 1 / 8, samples)
+        peers |= _mmcv(lambda m, given=given: partial(m.roi_align, *given))
+        yield _row(work, peers, [])
     work = workloads.pyramid_roi_align(*POOLED).on_gpu(torch.float32)
-    peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
+    peers = {"torchvision": partial(work.peer, *work.arguments)}
     yield _row(work, peers, [Target("torchvision", at_least=3)], graphs=False)
+
+
+def resampling() -> Iterator[Row]:
+    work = workloads.deform_roi_pool(*ALIGNED).on_gpu(torch.float32)
+    peers: dict[str, Run] = {"grid_sample": partial(work.peer, *work.arguments)}
+    peers |= _mmcv(lambda m, given=work.inputs: partial(m.deform_roi_pool, *given, 7, 1 / 8, 2))
+    yield _row(work, peers, [])
+    for dtype in TOLERANCES:
+        work = workloads.carafe(*UPSAMPLED).on_gpu(dtype)
+        peers = {"unfold": partial(work.peer, *work.arguments)}
+        peers |= _mmcv(lambda m, given=work.inputs: partial(m.carafe, *given, 5, 1, 2))
+        yield _row(work, peers, [])
 
 
 def nms() -> Iterator[Row]:
@@ -214,6 +235,13 @@ def nms() -> Iterator[Row]:
         work = workloads.nms(count).on_gpu(dtype)
         peers: dict[str, Run] = {"torchvision": partial(work.peer, *work.arguments)}
         yield _row(work, peers, [Target("torchvision", at_least=2)], graphs=False)
+
+
+def multiclass_nms() -> Iterator[Row]:
+    """The peer waits for the number of candidates, so it cannot be captured."""
+    for above in (0.02, 0.9):
+        work = workloads.multiclass_nms(*CANDIDATES, above).on_gpu(torch.float32)
+        yield _row(work, {"torchvision": partial(work.peer, *work.arguments)}, [], graphs=False)
 
 
 def rotated_iou() -> Iterator[Row]:
@@ -232,6 +260,8 @@ GROUPS = [
     attention,
     deform_conv,
     roi_align,
+    resampling,
     nms,
+    multiclass_nms,
     rotated_iou,
 ]

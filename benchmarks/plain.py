@@ -105,11 +105,12 @@ def deform_roi_pool(image: Tensor, boxes: Tensor, offset: Tensor, scale: float) 
     """For one image, two samples along each side of a bin, and samples that stay inside."""
     count, _, bins, _ = offset.shape
     corner, sides = boxes[:, 1:3] * scale, (boxes[:, 3:] - boxes[:, 1:3]) * scale
-    steps = (torch.arange(2 * bins) + 0.5) / (2 * bins)
+    steps = (torch.arange(2 * bins, device=image.device) + 0.5) / (2 * bins)
     within = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
     moves = offset.repeat_interleave(2, 2).repeat_interleave(2, 3).permute(0, 2, 3, 1)
     points = corner[:, None, None] + sides[:, None, None] * (within + 0.1 * moves)
-    grid = 2 * points / torch.tensor([image.shape[3], image.shape[2]]) - 1
+    x, y = points.unbind(-1)
+    grid = 2 * torch.stack([x / image.shape[3], y / image.shape[2]], -1) - 1
     samples = F.grid_sample(
         image, grid.flatten(0, 1)[None], padding_mode="border", align_corners=False
     )

@@ -23,6 +23,9 @@ SMALL = {
     "QUERIES": (5,),
     "DEFORMED": [(1, 8, 5, 6)],
     "POOLED": (4, 64, 64, 5),
+    "ALIGNED": (4, 40, 40, 5),
+    "UPSAMPLED": (8, 5, 6),
+    "CANDIDATES": (200, 40),
     "BOXES": (50,),
     "ROTATED_BOXES": (30, 20),
 }
