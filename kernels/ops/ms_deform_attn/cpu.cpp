@@ -10,6 +10,7 @@ namespace {
 using namespace attention;
 
 constexpr int kMostVectors = 4;  // of channels, held in registers
+constexpr int kQueriesAhead = 4;
 
 void check_levels(const Levels& levels, int count) {
   uint64_t total = 0;
@@ -60,7 +61,27 @@ class Forward {
     });
   }
 
+  // One head's items lie too far apart for the processor to fetch them by itself.
+  OPGRAFT_INLINE void prefetch(int64_t item, T* out) const {
+    prefetch(locations_, 2 * item * g_.samples, 2 * g_.samples);
+    prefetch(weights_, item * g_.samples, g_.samples);
+    prefetch_bytes<true>(out, g_.channels * sizeof(T));
+  }
+
  private:
+  template <bool kToWrite>
+  OPGRAFT_INLINE static void prefetch_bytes(const void* data, int64_t count) {
+    constexpr int kLineBytes = 64;
+    const char* bytes = static_cast<const char*>(data);
+    for (int64_t i = 0; i < count; i += kLineBytes) __builtin_prefetch(bytes + i, kToWrite);
+    __builtin_prefetch(bytes + count - 1, kToWrite);
+  }
+
+  OPGRAFT_INLINE static void prefetch(const Reals<T>& reals, int64_t first, int64_t count) {
+    const int64_t size = reals.narrow ? sizeof(T) : sizeof(Wide<T>);
+    prefetch_bytes<false>(static_cast<const char*>(reals.data) + first * size, count * size);
+  }
+
   using Ints = decltype(Vec<T>{} < Vec<T>{});
   using Unsigned =
       typename VectorOf<std::make_unsigned_t<std::decay_t<decltype(Ints{}[0])>>, kLanes<T>>::type;
@@ -169,6 +190,10 @@ void forward(const Call& call) {
                                                   : call.in<T>(kValue) + g.head_start(b, m);
                   for (int64_t q = first; q < last; ++q) {
                     const int64_t item = (b * g.queries + q) * g.heads + m;
+                    if (q + kQueriesAhead < g.queries) {
+                      const int64_t later = item + kQueriesAhead * g.heads;
+                      kernel.prefetch(later, call.out<T>(0) + later * g.channels);
+                    }
                     kernel.attend(item, head, scratch.by_head ? g.channels : g.stride(),
                                   call.out<T>(0) + item * g.channels);
                   }
