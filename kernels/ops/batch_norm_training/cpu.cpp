@@ -9,8 +9,8 @@ using namespace training;
 
 // A reducer gives State and two functions. plane(c, visit) reduces some of channel c, where
 // visit(fn) calls fn(at, lanes) on each vector. columns(strip, visit, states) does the same for
-// each column of a strip, where visit(fn) calls fn(at, lanes, v) with the vector's place in the
-// strip.
+// each column of a strip, where visit(rows, fn) calls fn(at, lanes, v) on its first rows, with the
+// vector's place in the strip.
 struct Strip {
   int64_t channel(int64_t column) const { return (first + column) / inner % channels; }
 
@@ -54,16 +54,20 @@ struct MomentReducer {
     return state;
   }
 
+  // Rows lie too far apart to stay in the cache, so the first pass reads only a sixteenth of them.
+  // Their mean is still within four standard deviations of the chunk's.
   template <class Visit>
   void columns(const Strip& strip, int64_t rows, Visit visit, State* states) const {
     Vec<T> centre[kStripVectors<T>] = {}, distances[kStripVectors<T>] = {},
            squared[kStripVectors<T>] = {};
-    visit([&](int64_t at, auto lanes, int v) {
+    const int64_t first_rows = std::min(rows, kColumnChain / 16);
+    visit(first_rows, [&](int64_t at, auto lanes, int v) {
       strip.prefetch(x + at);
       centre[v] += load(x + at, lanes);
     });
-    for (Vec<T>& total : centre) total /= static_cast<Wide<T>>(rows);
-    visit([&](int64_t at, auto lanes, int v) {
+    for (Vec<T>& total : centre) total /= static_cast<Wide<T>>(first_rows);
+    visit(rows, [&](int64_t at, auto lanes, int v) {
+      strip.prefetch(x + at);
       const Vec<T> distance = load(x + at, lanes) - centre[v];
       distances[v] += distance;
       squared[v] += distance * distance;
@@ -111,14 +115,14 @@ struct Gradient : Backward<T> {
   }
 
   template <class Visit>
-  void columns(const Strip& strip, int64_t, Visit visit, State* states) const {
+  void columns(const Strip& strip, int64_t rows, Visit visit, State* states) const {
     Vec<T> k[kStripVectors<T>][3] = {}, plain[kStripVectors<T>] = {},
            centred[kStripVectors<T>] = {};
     for (int i = 0; i < strip.width; ++i) {
       const auto own = coefficients(strip.channel(i));
       for (int j = 0; j < 3; ++j) k[i / kLanes<T>][j][i % kLanes<T>] = own[j];
     }
-    visit([&](int64_t i, auto lanes, int v) {
+    visit(rows, [&](int64_t i, auto lanes, int v) {
       strip.prefetch(this->x + i);
       strip.prefetch(this->dy + i);
       const auto [g, distance] = at(i, lanes, k[v]);
@@ -164,9 +168,9 @@ void reduce_columns(const Call& call, const Geometry& g, const Split& split, con
     const auto chunk = [&](int64_t first, int64_t last, int64_t width) {
       const Strip strip = {column, std::min(kCpuStrip, width - column), g.inner, g.channels,
                            split.period};
-      const auto visit = [&](auto fn) {
-        for (int64_t start = first * split.period + column; start < last * split.period;
-             start += split.period) {
+      const auto visit = [&](int64_t count, auto fn) {
+        for (int64_t row = first; row < first + count; ++row) {
+          const int64_t start = row * split.period + column;
           for_each_vector<T>(0, strip.width,
                              [&](int64_t i, auto lanes) { fn(start + i, lanes, i / kLanes<T>); });
         }
