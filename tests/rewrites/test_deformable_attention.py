@@ -92,6 +92,29 @@ def outcome(function, *inputs, other=None, slim=False, **options):
     return Outcome(done, missed, [], calls)
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("converted", [False, True])
+def test_no_location_is_computed_two_numbers_at_a_time(tmp_path, converted, precision):
+    def function(value, offsets, weights, centres):
+        sizes = torch.tensor(LEVELS).flip(1)[:, None].float()
+        return attend(value, centres[:, :, None, :, None] + offsets / sizes, weights)
+
+    inputs, path = (*example(), torch.rand(2, 5, 3, 2)), tmp_path / "m.onnx"
+    if converted:
+        stock_export(function, inputs, tmp_path / "old.onnx")
+        opgraft.convert_onnx(tmp_path / "old.onnx", path, precision=precision)
+    else:
+        model = Model(lambda _, *given: function(*given))
+        opgraft.to_onnx(model, inputs, path, precision=precision)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path), data_prop=True).graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
+    shapes |= {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input} | {
+        t.name: list(t.dims) for t in graph.initializer
+    }
+    arithmetic = [node for node in graph.node if node.op_type in ("Add", "Div")]
+    assert [shapes[name][-3:] for node in arithmetic for name in node.input] == [[3, 2, 2]] * 4
+
+
 SMALL = st.integers(1, 3)
 
 

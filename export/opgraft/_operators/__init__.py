@@ -7,6 +7,7 @@ body       for each node, an onnxscript function that is named after its operato
 example    for each operator, a function of that name that gives the doctor's input
 rewrite    `NAME`, `ORDER` and `apply(graph)`, which finds the operator in plain PyTorch
 onnx_rewrite  `NAME`, `NEEDS`, `ROOT` and `apply(new)`, which finds it in an ONNX graph
+onnx_tuning   `OPERATORS` and `apply(new)`, which speeds up the standard nodes around theirs
 foreign    `CONVERTERS`, for other tools' nodes
 mmcv       `FUNCTIONS`, which stand in for mmcv's compiled ones
 capture    `FORWARDS`, which replace those of other libraries' classes while a model is captured

@@ -25,7 +25,7 @@ from ._comparison import compare
 from ._foreign import Replaced, mark_foreign_nodes, replace_foreign_nodes
 from ._opsets import opset_of, raised
 from ._passes import rewrite as apply_rules
-from ._passes import rules_for
+from ._passes import rules_for, tune
 from ._replacement import OpsetTooOldError
 from ._report import Check, Finding, summarized
 
@@ -153,6 +153,8 @@ def convert_onnx(
         if rewrite:
             rules = rules_for({node.op_type for node in model.graph.all_nodes()})
         rewrites, near_misses = apply_rules(model, replaced.shapes, rules)
+        if rewrite:
+            tune(model)
         narrowed = precision is not None and _narrow(model, precision, old)
         if not (is_foreign or rewrites or narrowed):
             return _copy(old, folder, target, near_misses)

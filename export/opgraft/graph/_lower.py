@@ -224,6 +224,8 @@ def lower(
         if function.identifier() in used:
             model.functions[function.identifier()] = function
     rewrites, near_misses = _rewrite_onnx(model, rules, options.custom_translation_table)
+    if rules is None:
+        _passes.tune(model)
     if options.precision:
         _precision.convert(model, options.precision)
     _precision.widen_what_cuda_lacks(model)

@@ -11,8 +11,9 @@ from types import ModuleType
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from ..._native import DOMAIN
 from ..._onnx.model import SCOPES, module_of
-from ..._registry import built_in_parts
+from ..._registry import built_in_parts, find
 from .._report import Finding, Miss
 from ._builder import Builder
 from ._shapes import Shapes
@@ -40,3 +41,17 @@ def rewrite(
     if rewrites:
         RemoveUnusedNodesPass()(model)
     return rewrites, near_misses
+
+
+def tune(model: ir.Model) -> None:
+    """Lets each operator's `onnx_tuning` module respell what lies around its nodes, in place."""
+    tunings = {name: each for each in built_in_parts("onnx_tuning") for name in each.OPERATORS}
+    found = [
+        (node, tunings[op.name])
+        for node in model.graph.all_nodes()
+        if node.domain == DOMAIN and (op := find(DOMAIN, node.op_type)) and op.name in tunings
+    ]
+    if found:
+        shapes = Shapes(model)
+        for node, tuning in found:
+            tuning.apply(Builder(model, shapes, node, "tuned"))
