@@ -153,7 +153,7 @@ class Outcome:
             f"growth after warm-up: {self.growth / _MIB:.2f} MiB (target <= {FLAT_BYTES // _MIB})",
             *self.wrong[:5],
         ]
-        return "\n    ".join(lines + ["MISSED"] * (not self.passed))
+        return "\n    ".join(lines if self.passed else [*lines, "FAILED"])
 
 
 async def _client(

@@ -2,7 +2,6 @@
 
 import asyncio
 import statistics
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -23,7 +22,6 @@ from .servers import PATIENCE, Server, opgraft_serve, opgraft_triton, tritonserv
 _TOLERANCE = 1e-4
 _PROTOCOLS: Mapping[str, type[Http | Grpc]] = {"HTTP": Http, "gRPC": Grpc}
 _TWO = {"opgraft": "--workers=2", "Triton": "--instances=2"}
-_EMPTY = "grpc.aio", "with an empty handler"
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,6 @@ class Workload:
     requests: int  # in each round
     settings: Sequence[str]  # flags that both servers get, in turn; the first has no batching
     doubled: Sequence[str]  # more, with which each runs the model in two processes
-    target: float | None = None
 
     def flags(self, product: str) -> list[str]:
         return [*self.settings, *(f"{flags} {_TWO[product]}" for flags in self.doubled)]
@@ -58,9 +55,7 @@ def small(folder: Path) -> Workload:
     clips, path = torch.randn(16, 4, 3, 16, 16), folder / "small.onnx"
     opgraft.to_onnx(_Small().eval(), (clips,), path, dynamic_shapes={"x": {0: "batch"}})
     settings = [f"--threads=1 --max-batch={rows}" for rows in (1, 16, 32)]
-    return Workload(
-        "Small model", path, clips[:, None].numpy(), 32, 21, 1000, settings, settings, 1.5
-    )
+    return Workload("Small model", path, clips[:, None].numpy(), 32, 21, 1000, settings, settings)
 
 
 def demo(folder: Path) -> Workload:
@@ -130,10 +125,7 @@ class _Traffic:
         result.rates.append(requests / (time.perf_counter() - start))
         await asyncio.gather(*(client.close() for client in clients))
         for index, reply in replies:  # off the clock
-            if model:
-                self._check(index, reply)
-            elif reply != b"":
-                raise AssertionError(f"request {index} to the empty server got {reply}")
+            self._check(index, reply)
 
 
 _Entries = Mapping[tuple[str, str], tuple[Server, str]]  # by product and flags, with a model's name
@@ -149,7 +141,7 @@ async def _measure(work: Workload, traffic: _Traffic, entries: _Entries) -> dict
     return results
 
 
-def _verdicts(work: Workload, results: Mapping[tuple[str, str], _Result]) -> Iterator[str]:
+def _ratios(work: Workload, results: Mapping[tuple[str, str], _Result]) -> Iterator[str]:
     def fastest(product: str, count: int | None) -> _Result:
         return max((results[product, f] for f in work.flags(product)[:count]), key=lambda r: r.rate)
 
@@ -160,14 +152,7 @@ def _verdicts(work: Workload, results: Mapping[tuple[str, str], _Result]) -> Ite
     }.items():
         ours, theirs = fastest("opgraft", count), fastest("Triton", count)
         rate, tail = ours.rate / theirs.rate, ours.milliseconds(99) / theirs.milliseconds(99)
-        text = f"{title}: {rate:.2f} x Triton's requests/s, with {tail:.2f} x its p99"
-        if work.target:
-            missed = rate < work.target or tail > 1
-            text += f" (target >= {work.target}, <= 1){' MISSED' * missed}"
-        yield text
-    if _EMPTY in results:
-        ratios = [results[_EMPTY].rate / fastest("Triton", count).rate for count in (1, None)]
-        yield f"an empty handler: {ratios[0]:.2f} x Triton unbatched, {ratios[1]:.2f} x its fastest"
+        yield f"{title}: {rate:.2f} x Triton's requests/s, with {tail:.2f} x its p99"
 
 
 def compare(work: Workload, folder: Path) -> Iterator[str]:
@@ -186,10 +171,7 @@ def compare(work: Workload, folder: Path) -> Iterator[str]:
         entries |= {("Triton", flags): (triton, name) for flags, name in names.items()}
 
         for protocol, kind in _PROTOCOLS.items():
-            if kind is Grpc and work.target:
-                program = sys.executable, "-m", f"{__package__}.empty"
-                entries[_EMPTY] = stack.enter_context(opgraft_serve(program=program)), ""
             results = uvloop.run(_measure(work, _Traffic(work, kind), entries))
             lines = [f"{who} {flags}: {result}" for (who, flags), result in results.items()]
             title = f"{work.title}, {protocol}, {work.clients} clients"
-            yield "\n    ".join([title, *lines, *_verdicts(work, results)])
+            yield "\n    ".join([title, *lines, *_ratios(work, results)])

@@ -113,7 +113,7 @@ def test_json_and_binary_in_one_request(server):
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
 def test_compressed_requests(client, algorithm):
     x = np.ones((2, 50_000), np.float32)
-    keyword = "request_" * (client.protocol == "http") + "compression_algorithm"
+    keyword = ("request_" if client.protocol == "http" else "") + "compression_algorithm"
     result = client.plain.infer("double", client.inputs({"x": x}), **{keyword: algorithm})
     assert_same(result.as_numpy("y"), 2 * x)
 

@@ -5,7 +5,7 @@ import threading
 from types import SimpleNamespace
 
 from benchmarks.serving.servers import PATIENCE
-from opgraft.serve._metrics import ModelMetrics
+from opgraft.serve._metrics import Metrics
 from opgraft.serve._queue import Queue
 from opgraft.serve._tensors import Request
 
@@ -22,7 +22,7 @@ def test_quick_results_do_not_wait_for_a_slow_run_behind_them():
 
     async def main():
         model = SimpleNamespace(name="m", batching=SimpleNamespace(rows=1, wait_seconds=0), run=run)
-        queue = Queue(model, len(inputs), ModelMetrics())
+        queue = Queue(model, len(inputs), Metrics(lambda: (0, 0)).of_model("m"))
         *quick, slow = (asyncio.ensure_future(queue.infer(Request(x, ["x"]))) for x in inputs)
         await asyncio.sleep(0)
         all_queued.set()

@@ -144,7 +144,7 @@ def test_the_onnxruntime_folder_runs_as_that_backend_loads_it(
     write_model(Source("video", external, kernels=kernels), tmp_path / "a b")
     folder, options, x = tmp_path / "a b" / "video", onnxruntime.SessionOptions(), clip()
     libraries = config_of(folder).model_operations.op_library_filename
-    assert libraries == [str(folder / "libopgraft_ort.so")] * (kernels != "none")
+    assert libraries == ([] if kernels == "none" else [str(folder / "libopgraft_ort.so")])
     for library in libraries:
         assert Path(library).read_bytes() == Path(opgraft.onnxruntime_library()).read_bytes()
         options.register_custom_ops_library(library)

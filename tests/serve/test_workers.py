@@ -12,7 +12,7 @@ import pytest
 import uvloop
 
 from benchmarks.serving.servers import PATIENCE, Server, free_ports, listens, opgraft_serve
-from opgraft.serve import _team
+from opgraft.serve import _worker_group
 from opgraft.serve._metrics import Metrics
 
 from .support import assert_same, begin, floats, infer, mistake, response, tensor, until
@@ -135,13 +135,13 @@ def test_a_worker_that_dies_stops_the_server(start):
 
 
 def test_metrics_leave_out_a_worker_that_is_stuck_or_gone(monkeypatch):
-    monkeypatch.setattr(_team, "_ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(_worker_group, "_ANSWER_SECONDS", 0.5)
     addresses = [f"\0{secrets.token_hex()}" for _ in range(3)]
 
     async def scrape():
-        team = _team.Team(0, [], addresses, None)
-        async with await team.offer(Metrics(lambda: (7, 0))):
-            return await team.metrics()
+        group = _worker_group.WorkerGroup(0, [], addresses, None)
+        async with await group.offer(Metrics(lambda: (7, 0))):
+            return await group.metrics()
 
     with socket.socket(socket.AF_UNIX) as stuck:
         stuck.bind(addresses[1])

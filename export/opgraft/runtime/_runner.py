@@ -53,31 +53,20 @@ def _wait_for_earlier_work(arrays: Sequence[Array], stream: int | None) -> None:
         _cuda.call("cuStreamSynchronize", pending)
 
 
-def _form(inputs: Any, outputs: Any) -> list[Any] | None:
-    """All that the checks read of a plain call: a dict of numpy arrays, and a list of outputs."""
-    if type(inputs) is not dict or not (outputs is None or type(outputs) is list):
-        return None
-    form: list[Any] = [outputs and tuple(outputs)]
-    for name, array in inputs.items():
-        if type(array) is not np.ndarray:
-            return None
-        form += name, array.dtype, array.shape
-    return form
-
-
 class Runner(ABC):
     """A loaded ONNX file or engine. It may be shared between threads."""
 
     backend: str
     """"onnxruntime", "tensorrt" or "tensorrt_rtx"."""
     inputs: Sequence[TensorInfo]
+    """The name, dtype and shape of each input."""
     outputs: Sequence[TensorInfo]
+    """The same for each output."""
     nodes: Sequence[Placement] = ()
     """How each opgraft node of an ONNX file runs."""
     metadata: Mapping[str, str] = MappingProxyType({})
     """An ONNX file's metadata. Of that, an engine keeps the class names and the preparation."""
     _gpu: _cuda.Gpu | None = None
-    _accepted: tuple[list[Any] | None, Sequence[str]] = None, ()  # a form, and its outputs
 
     @property
     def device(self) -> str:
@@ -90,21 +79,24 @@ class Runner(ABC):
         outputs: Sequence[str] | Mapping[str, Any] | None = None,
         stream: Any = None,
     ) -> dict[str, Any]:
-        """Runs the model on numpy arrays, or on torch, CuPy or PyCUDA device arrays.
+        """Runs the model.
 
-        `outputs` names the results wanted, or maps those names to arrays to fill. New results are
-        `DeviceArray`s if any input was on the device, and otherwise numpy arrays.
+        Args:
+            inputs: NumPy arrays, or torch, CuPy or PyCUDA device arrays, by name.
+            outputs: The names of the results that are wanted, or a dict of arrays to fill.
+            stream: A CUDA stream. The call is ordered after the work on it, for host arrays too,
+                and device results are ready in its order. Without one, the call waits for all
+                earlier work on the device and for its own.
 
-        Without `stream`, the call waits for all earlier work on the device and for its own. With
-        one, it is ordered after the work on that stream, for host arrays too, and device results
-        are ready in its order.
+        Returns:
+            The results by name. They are `DeviceArray`s if any input was on the device, and
+            otherwise NumPy arrays.
+
+        Example:
+            >>> x = np.zeros((1, 3, 64, 64), "float32")
+            >>> opgraft.load("model.onnx").run({"x": x})["output"].shape
+            (1, 10)
         """
-        # The checks show in a small model's time, so a call like the last one skips them.
-        form = _form(inputs, outputs) if stream is None and self._gpu is None else None
-        accepted, wanted = self._accepted
-        if form is not None and form == accepted:
-            return self._run(inputs, wanted, {}, False, None)
-
         if not isinstance(inputs, Mapping):
             raise InputError(f"expected inputs as a dict by name, got {type(inputs).__name__}")
         check_names("input", list(inputs), self.inputs)
@@ -130,7 +122,6 @@ class Runner(ABC):
                 _wait_for_earlier_work([*feeds.values(), *into.values()], handle)
             on_device = any(isinstance(array, DeviceArray) for array in feeds.values())
             results = self._run(feeds, names, into, on_device, handle)
-        self._accepted = form, names
 
         for name, destination in into.items():
             if isinstance(destination, np.ndarray):

@@ -1,13 +1,11 @@
 """Runs several requests as one, joined along their first axis."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._errors import OpgraftError
-from ._tensors import QUICK_COPY_BYTES, Request, Tensors
+from ._tensors import Request, Tensors
 
 Run = Callable[[Request], Tensors]
 
@@ -22,20 +20,11 @@ def layout(feeds: Tensors) -> tuple[int, Hashable]:
     return rows or 0, tuple(others)
 
 
-def _join(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    first = arrays[0]
-    if first.dtype.hasobject or first.nbytes > QUICK_COPY_BYTES:
-        return np.concatenate(arrays)
-    shape = sum(map(len, arrays)), *first.shape[1:]
-    dense: Iterable[Any] = map(np.ascontiguousarray, arrays)
-    return np.ndarray(shape, first.dtype, b"".join(dense))
-
-
 def run_joined(run: Run, requests: Sequence[Request]) -> list[Tensors]:
     """An output may have several rows for each row of input, as with the frames of a clip."""
     if len(requests) == 1:
         return [run(requests[0])]
-    feeds = {name: _join([r.feeds[name] for r in requests]) for name in requests[0].feeds}
+    feeds = {name: np.concatenate([r.feeds[name] for r in requests]) for name in requests[0].feeds}
     outputs = run(Request(feeds, list({name: 0 for r in requests for name in r.outputs})))
     first = next(iter(feeds))
     total = len(feeds[first])

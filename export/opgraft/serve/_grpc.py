@@ -26,7 +26,7 @@ async def _abort(context: Any, refusal: Refusal) -> None:
     await context.abort(grpc.StatusCode[refusal.reason.grpc], str(refusal))
 
 
-def _question(name: str, answer: Callable[[Any], dict[str, Any]]) -> Any:
+def _query(name: str, answer: Callable[[Any], dict[str, Any]]) -> Any:
     """The handler of a call that is answered at once, with the fields of its response."""
 
     async def handle(wire: bytes, context: Any) -> Any:
@@ -182,7 +182,7 @@ def grpc_server(service: Service, shares_port: bool) -> grpc.aio.Server:
         "RepositoryIndex": lambda _: {"models": service.index()},
     }
     inference = _Inference(service)
-    handlers = {name: _question(name, answer) for name, answer in answers.items()}
+    handlers = {name: _query(name, answer) for name, answer in answers.items()}
     # On the wire this is the unary call. As a stream, it starts before its message has come.
     handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(inference.infer)
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(inference.stream)

@@ -1,10 +1,8 @@
 """KServe v2 over HTTP, with Triton's extensions for binary tensors and model configuration."""
 
 import asyncio
-import functools
 import logging
 import re
-from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,12 +13,11 @@ from google.protobuf.json_format import MessageToDict
 from .._errors import InputError
 from . import _json
 from ._refusal import Reason, Refusal, brief
-from ._service import INLINE_BYTES, Call, Service, footprint
+from ._service import Call, Service, footprint
 from ._tensors import Tensors
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?/?")
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
-_UNWATCHED_BYTES = 2**14  # an answer this small is left to the socket's own time-out
 _LINGER_SECONDS = 5  # a refused body is discarded this long, so that its sender sees the answer
 
 # aiohttp logs a traceback for each malformed request, after it has answered with 400.
@@ -51,7 +48,6 @@ def _config_json(config: Any) -> dict[str, Any]:
     return plain
 
 
-@functools.lru_cache(256)
 def _route(path: str) -> tuple[str, str, str]:
     """The model, its version and the action, each where the path has one."""
     name, version, action = found.groups("") if (found := _MODEL.fullmatch(path)) else ("", "", "")
@@ -65,56 +61,34 @@ def _json_length(request: web.BaseRequest) -> int | None:
     return None if text is None else int(text)
 
 
-def _result(model: str, asked: _json.HttpRequest, results: Tensors, keep_alive: bool) -> bytes:
-    """With its headers. A `web.Response` would add a fifth to the cost of a small request."""
+def _encoded(
+    model: str, asked: _json.HttpRequest, results: Tensors
+) -> tuple[dict[str, str], bytes]:
+    """The answer's headers and its body."""
     text, blobs = _json.encode(model, asked, results)
-    kind = f"octet-stream\r\n{_json.JSON_LENGTH}: {len(text)}" if blobs else "json"
-    head = (
-        f"HTTP/1.1 200 OK\r\nContent-Type: application/{kind}\r\n"
-        f"Content-Length: {len(text) + sum(map(len, blobs))}\r\n"
-        f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n\r\n"
-    )
-    return b"".join([head.encode(), text, *blobs])
-
-
-class _Sent(web.StreamResponse):
-    """Stands for an answer that has been written."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._stays_open = keep_alive
-
-    @property
-    def keep_alive(self) -> bool:
-        return self._stays_open
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        pass
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
-
-
-_SENT = {keep_alive: _Sent(keep_alive) for keep_alive in (False, True)}
+    if not blobs:
+        return {hdrs.CONTENT_TYPE: "application/json"}, text
+    headers = {hdrs.CONTENT_TYPE: "application/octet-stream", _json.JSON_LENGTH: str(len(text))}
+    return headers, b"".join([text, *blobs])
 
 
 class _Handler:
     def __init__(self, service: Service) -> None:
         self._service, self._limits = service, service.limits
 
-    def handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         name, version, action = _route(request.rel_url.raw_path)
         if action == "infer" and request.method == "POST":
-            return self._infer(request, name, version)
-        return self._question(request, name, version, action)
+            return await self._infer(request, name, version)
+        return await self._query(request, name, version, action)
 
     def _refuse(self, refusal: Refusal) -> web.Response:
         answer = _error(refusal.reason.http, str(refusal))
-        if refusal.reason is Reason.TIMEOUT or self._service.stopping.is_set():
+        if refusal.reason in (Reason.TIMEOUT, Reason.CANCELLED) or self._service.stopping.is_set():
             answer.force_close()
         return answer
 
-    async def _question(
+    async def _query(
         self, request: web.BaseRequest, name: str, version: str, action: str
     ) -> web.Response:
         path = request.rel_url.raw_path
@@ -198,9 +172,11 @@ class _Handler:
             raise InputError("the body is cut short, or its chunks are malformed") from None
         if encoding == "identity":
             return body
-        return await self._service.aside(_json.inflate, body, self._limits.body_bytes)
+        return await self._service.in_thread(_json.inflate, body, self._limits.body_bytes)
 
-    async def _send(self, request: web.BaseRequest, call: Call, wire: bytes) -> None:
+    async def _send(
+        self, request: web.BaseRequest, call: Call, headers: dict[str, str], body: bytes
+    ) -> web.StreamResponse:
         """Within the call, so that a client which does not read holds memory only so long."""
 
         def give_up() -> None:
@@ -208,51 +184,40 @@ class _Handler:
             if request.transport:
                 request.transport.abort()
 
-        call.hold(len(wire), force=True)
+        call.hold(len(body), force=True)
+        response = web.StreamResponse(headers=headers)  # which keeps no reference to the body
+        response.content_length = len(body)
+        if self._service.stopping.is_set():
+            response.force_close()
         if request.transport:  # the write then waits for its last byte, and so does SIGTERM
             request.transport.set_write_buffer_limits(0)
         timer = asyncio.get_running_loop().call_later(self._limits.client_seconds, give_up)
         try:
-            await request.writer.write_eof(wire)
+            await response.prepare(request)
+            await response.write_eof(body)
         finally:
             timer.cancel()
+        return response
 
     async def _infer(self, request: web.BaseRequest, name: str, version: str) -> web.StreamResponse:
-        """A small request enters as few coroutines as it can, as their cost shows in the rate."""
         service, limits = self._service, self._limits
         try:
             with Call(service, "http") as call:
                 queue = call.choose(name, version)
                 call.admit()
                 split, runner = _json_length(request), queue.model.runner
-                body: bytes | bytearray
-                if request.content.is_eof() and hdrs.CONTENT_ENCODING not in request.headers:
-                    body = request.content.read_nowait()  # it came with its headers
-                    self._check_size(len(body))
-                else:
-                    body = await self._body(request, call)
+                body = await self._body(request, call)
                 call.hold(len(body))
-                if len(body) <= INLINE_BYTES:
-                    asked = _json.decode(runner, body, split, limits)
-                else:
-                    asked = await service.aside(_json.decode, runner, body, split, limits)
+                asked = await service.convert(len(body), _json.decode, runner, body, split, limits)
                 del body
                 results = await call.infer(queue, asked)
-                keep_alive = request.keep_alive and not service.stopping.is_set()
-                if footprint(results) <= INLINE_BYTES:
-                    wire = _result(name, asked, results, keep_alive)
-                else:
-                    wire = await service.aside(_result, name, asked, results, keep_alive)
+                answer = await service.convert(footprint(results), _encoded, name, asked, results)
                 del asked, results
-                if len(wire) <= _UNWATCHED_BYTES:
-                    await request.writer.write_eof(wire)
-                else:
-                    await self._send(request, call, wire)
+                return await self._send(request, call, *answer)
         except Refusal as refusal:
             return self._refuse(refusal)
-        except ConnectionError:  # there is nobody to answer
-            return _SENT[False]
-        return _SENT[keep_alive]
+        except ConnectionError:
+            return self._refuse(Refusal(Reason.CANCELLED, "the connection has ended"))
 
 
 def http_server(service: Service) -> web.ServerRunner:

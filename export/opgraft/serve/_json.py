@@ -1,11 +1,8 @@
 """The bodies of HTTP inference: JSON, then any binary tensors."""
 
-import functools
 import json
 import math
-import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,30 +25,14 @@ _UNSTRUCTURED = bytes(set(range(256)) - set(b'[]{},"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _VALUES_AT_ONCE = 16384  # the encoder holds the GIL, which the event loop needs
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-_REMEMBERED_PLANS, _REMEMBERED_BYTES = 256, 2048
-_LEADING_ID = re.compile(rb'{"id": ?"([-\w.:]*)", ?(?=")')
-
-_Input = tuple[str, int, Callable[[memoryview], NDArray[Any]]]  # a name, binary size and reader
 
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
-_quoted = json.encoder.encode_basestring_ascii
 
 
 @dataclass(slots=True)
 class HttpRequest(Request):
     id: str
     binary: list[bool]  # for each output
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """What a request's JSON says, checked against the model."""
-
-    inputs: list[_Input]
-    binary_size: int
-    outputs: list[str]
-    binary: list[bool]
-    id: str
 
 
 def inflate(body: bytes | bytearray, limit: int) -> bytes:
@@ -126,24 +107,40 @@ def _bare_tensor(runner: Runner, size: int) -> dict[str, Any]:
     return {"inputs": [tensor], "parameters": {"binary_data_output": True}}
 
 
-def _plan_input(info: TensorInfo, entry: dict[str, Any]) -> _Input:
+def _binary_size(info: TensorInfo, entry: dict[str, Any]) -> int | None:
+    """None for an input whose data is in the JSON."""
     parameters = _field(entry, "parameters", {})
     _tensors.refuse_extensions(info.name, parameters)
-    size, data, shape = parameters.get("binary_data_size"), entry.get("data"), entry["shape"]
-    if (size is None) == (data is None):
+    size = parameters.get("binary_data_size")
+    if (size is None) == (entry.get("data") is None):
         raise InputError(f"expected {info.name} to have either 'data' or a 'binary_data_size'")
-    if size is None:
-        array = _tensors.from_values(info, shape, data)
-        return info.name, 0, lambda _: array
-    if type(size) is not int or size < 0:
+    if size is not None and (type(size) is not int or size < 0):
         raise InputError(
             f"expected the binary_data_size of {info.name} in bytes, got {brief(size)}"
         )
-    return info.name, size, _tensors.reader(info, shape, size)
+    return size
 
 
-def _plan(runner: Runner, request: Any, limits: Limits) -> _Plan:
-    entries, outputs = _field(request, "inputs", []), _field(request, "outputs", [])
+def _feeds(runner: Runner, request: Any, binary: memoryview, limits: Limits) -> Tensors:
+    entries = _field(request, "inputs", [])
+    headers = [(_field(e, "name", ""), e.get("datatype"), e.get("shape")) for e in entries]
+    infos = _tensors.check_inputs(runner, headers, limits)
+    sizes = list(map(_binary_size, infos, entries))
+    if (total := sum(filter(None, sizes))) != len(binary):
+        raise InputError(f"expected {total} bytes of binary data after the JSON, got {len(binary)}")
+    feeds = {}
+    for info, entry, size in zip(infos, entries, sizes, strict=True):
+        if size is None:
+            feeds[info.name] = _tensors.from_values(info, entry["shape"], entry["data"])
+        else:
+            feeds[info.name] = _tensors.from_bytes(info, entry["shape"], binary[:size])
+            binary = binary[size:]
+    return feeds
+
+
+def _outputs(runner: Runner, request: Any) -> tuple[list[str], list[bool]]:
+    """Their names, and whether each is wanted as binary data."""
+    outputs = _field(request, "outputs", [])
     names = _tensors.check_outputs(runner, [_field(output, "name", "") for output in outputs])
     usual = _field(_field(request, "parameters", {}), "binary_data_output", False)
     binary = [usual] * len(names)
@@ -151,15 +148,7 @@ def _plan(runner: Runner, request: Any, limits: Limits) -> _Plan:
         parameters = _field(output, "parameters", {})
         _tensors.refuse_extensions(names[index], parameters)
         binary[index] = _field(parameters, "binary_data", usual)
-    headers = [(_field(e, "name", ""), e.get("datatype"), e.get("shape")) for e in entries]
-    inputs = list(map(_plan_input, _tensors.check_inputs(runner, headers, limits), entries))
-    size = sum(size for _, size, _ in inputs)
-    return _Plan(inputs, size, names, binary, _field(request, "id", ""))
-
-
-@functools.lru_cache(_REMEMBERED_PLANS)
-def _remembered_plan(runner: Runner, text: bytes, limits: Limits) -> _Plan:
-    return _plan(runner, _parse(text, limits), limits)
+    return names, binary
 
 
 def decode(
@@ -168,25 +157,13 @@ def decode(
     split, view = len(body) if json_length is None else json_length, memoryview(body)
     if split > len(body):
         raise InputError(f"expected {JSON_LENGTH} within the body's {len(body)} bytes, got {split}")
-    text, request_id = bytes(view[:split]), ""
     if json_length == 0:
-        plan = _plan(runner, _bare_tensor(runner, len(body)), limits)
-    elif split == len(body) or split > _REMEMBERED_BYTES:
-        plan = _plan(runner, _parse(text, limits), limits)
-    else:  # the JSON before binary tensors seldom changes, but for its id
-        if found := _LEADING_ID.match(text):
-            text, request_id = b"{" + text[found.end() :], found[1].decode()
-        plan = _remembered_plan(runner, text, limits)
-    if plan.binary_size != len(body) - split:
-        raise InputError(
-            f"expected {plan.binary_size} bytes of binary data after the JSON, "
-            f"got {len(body) - split}"
-        )
-    feeds = {}
-    for name, size, read in plan.inputs:
-        feeds[name] = read(view[split : split + size])
-        split += size
-    return HttpRequest(feeds, plan.outputs, plan.id or request_id, plan.binary)
+        request = _bare_tensor(runner, len(body))
+    else:
+        request = _parse(bytes(view[:split]), limits)
+    feeds = _feeds(runner, request, view[split:], limits)
+    names, binary = _outputs(runner, request)
+    return HttpRequest(feeds, names, _field(request, "id", ""), binary)
 
 
 def _listed(array: NDArray[Any]) -> str:
@@ -195,9 +172,9 @@ def _listed(array: NDArray[Any]) -> str:
     return ",".join(_dumps(flat[i : i + _VALUES_AT_ONCE].tolist())[1:-1] for i in starts)
 
 
-@functools.lru_cache(_REMEMBERED_PLANS)
-def _heading(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    return _dumps({"name": name, "datatype": DATATYPES[dtype], "shape": shape})[1:-1]
+def _with_list(fields: dict[str, Any], key: str, items: str) -> str:
+    """An object whose last field is a list that is already JSON."""
+    return f"{_dumps(fields)[:-1]},{_dumps(key)}:[{items}]}}"
 
 
 def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, list[bytes]]:
@@ -205,12 +182,12 @@ def encode(model: str, request: HttpRequest, results: Tensors) -> tuple[bytes, l
     entries, blobs = [], []
     for name, binary in zip(request.outputs, request.binary, strict=True):
         array = results[name]
+        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if binary:
             blobs.append(_tensors.to_bytes(array))
-            data = f'"parameters":{{"binary_data_size":{len(blobs[-1])}}}'
+            entries.append(_dumps(entry | {"parameters": {"binary_data_size": len(blobs[-1])}}))
         else:
-            data = f'"data":[{_listed(array)}]'
-        entries.append(f"{{{_heading(name, array.dtype, array.shape)},{data}}}")
-    echo = f'"id":{_quoted(request.id)},' if request.id else ""
-    about = f'"model_name":{_quoted(model)},"model_version":"1"'
-    return f'{{{echo}{about},"outputs":[{",".join(entries)}]}}'.encode(), blobs
+            entries.append(_with_list(entry, "data", _listed(array)))
+    about = {"id": request.id} if request.id else {}
+    about |= {"model_name": model, "model_version": "1"}
+    return _with_list(about, "outputs", ",".join(entries)).encode(), blobs

@@ -53,7 +53,7 @@ class Queue:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._work, name=f"model {model.name}", daemon=True)
         self._thread.start()
-        metrics.waiting = lambda: self._length
+        metrics.queue_length.set_function(lambda: self._length)
 
     def require_room(self) -> None:
         if self._length >= self._limit:

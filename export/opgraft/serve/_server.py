@@ -18,7 +18,7 @@ from ._http import http_server
 from ._model import Model
 from ._service import Service
 from ._settings import Limits, Source
-from ._team import Team
+from ._worker_group import WorkerGroup
 from ._workers import STOP_SIGNALS, supervise
 
 _BACKLOG = 1024
@@ -53,7 +53,8 @@ class Ready:
         warning = "Anyone who can reach these ports can use them: there is no authentication."
         ready = f"Ready, with {self.workers} workers" if self.workers > 1 else "Ready"
         where = f"{ready}: HTTP on {self.http}, gRPC on {self.grpc}, metrics at /metrics."
-        return "\n".join([*map(str, self.models), *[warning] * (not self.loopback), where])
+        warnings = [] if self.loopback else [warning]
+        return "\n".join([*map(str, self.models), *warnings, where])
 
 
 def _address(host: str, port: int) -> str:
@@ -85,14 +86,14 @@ def _stop_on_signals(service: Service) -> None:
         loop.add_signal_handler(number, stop)
 
 
-def _stop_when_told(service: Service, team: Team) -> None:
+def _stop_when_told(service: Service, group: WorkerGroup) -> None:
     loop = asyncio.get_running_loop()
 
     def stop() -> None:
-        loop.remove_reader(team.stop)
+        loop.remove_reader(group.stop)
         service.stop()
 
-    loop.add_reader(team.stop, stop)
+    loop.add_reader(group.stop, stop)
 
 
 async def _serve(
@@ -102,14 +103,14 @@ async def _serve(
     grpc_port: int,
     limits: Limits,
     announce: Callable[[Ready], None],
-    team: Team | None = None,
+    group: WorkerGroup | None = None,
 ) -> None:
-    service, shared = Service([source.name for source in sources], limits, team), team is not None
+    service, shared = Service([source.name for source in sources], limits, group), group is not None
     async with AsyncExitStack() as stack:
         stack.callback(service.close)
-        if team:
-            _stop_when_told(service, team)
-            stack.callback((await team.offer(service.metrics)).close)
+        if group:
+            _stop_when_told(service, group)
+            stack.callback((await group.offer(service.metrics)).close)
         else:
             _stop_on_signals(service)
         listener = stack.enter_context(_listen(host, http_port, "--http-port", shared))
@@ -140,7 +141,7 @@ async def _serve(
             gc.set_threshold(_YOUNG_OBJECTS)
             loopback = ipaddress.ip_address(host).is_loopback
             addresses = _address(host, http_port), _address(host, grpc_port)
-            announce(Ready(*addresses, loopback, served, len(team.loaded) if team else 1))
+            announce(Ready(*addresses, loopback, served, len(group.loaded) if group else 1))
         await service.stopping.wait()
 
         await site.stop()
@@ -169,7 +170,7 @@ def serve(
         with _listen(host, grpc_port, "--grpc-port") as rpc:
             grpc_port = rpc.getsockname()[1]
 
-    def work(report: Callable[[Ready], None], team: Team) -> None:
-        uvloop.run(_serve(sources, host, http_port, grpc_port, limits, report, team))
+    def work(report: Callable[[Ready], None], group: WorkerGroup) -> None:
+        uvloop.run(_serve(sources, host, http_port, grpc_port, limits, report, group))
 
     supervise(workers, work, announce)

@@ -13,12 +13,12 @@ from ._model import Model
 from ._queue import Queue
 from ._refusal import Reason, Refusal, as_refusal, brief
 from ._settings import Limits
-from ._team import Team
 from ._tensors import DATATYPES, Request, Tensors, dimensions
+from ._worker_group import WorkerGroup
 
 _T = TypeVar("_T")
 
-INLINE_BYTES = 2**16  # up to here, a trip to another thread costs more than it frees the loop
+_INLINE_BYTES = 2**16  # up to here, a trip to another thread costs more than it frees the loop
 _CODEC_THREADS = 2  # which also bounds the memory that parsers take at once
 _PLATFORMS = {"onnxruntime": "onnxruntime_onnx", "tensorrt": "tensorrt_plan"}
 
@@ -36,8 +36,8 @@ def footprint(tensors: Tensors) -> int:
 
 
 class Service:
-    def __init__(self, names: Sequence[str], limits: Limits, team: Team | None) -> None:
-        self.limits, self._team = limits, team
+    def __init__(self, names: Sequence[str], limits: Limits, group: WorkerGroup | None) -> None:
+        self.limits, self._group = limits, group
         self.metrics = Metrics(lambda: (self.pending_requests, self.pending_bytes))
         self.stopping = asyncio.Event()
         self.metadata = {
@@ -51,8 +51,8 @@ class Service:
 
     def add(self, model: Model) -> None:
         self.queues[model.name] = Queue(model, self.limits.queue, self.metrics.of_model(model.name))
-        if self._team:
-            self._team.loaded[self._team.index] += 1
+        if self._group:
+            self._group.loaded[self._group.index] += 1
 
     def stop(self) -> None:
         self.stopping.set()
@@ -67,7 +67,7 @@ class Service:
     def _loaded(self) -> list[str]:
         """By every worker, as a client's next connection may reach any. They load in order."""
         names = [name for name, queue in self.queues.items() if queue]
-        return names[: min(self._team.loaded)] if self._team else names
+        return names[: min(self._group.loaded)] if self._group else names
 
     def ready(self) -> bool:
         return len(self._loaded()) == len(self.queues) and not self.stopping.is_set()
@@ -76,7 +76,7 @@ class Service:
         return version in ("", "1") and name in self._loaded() and not self.stopping.is_set()
 
     async def metrics_text(self) -> bytes:
-        return await self._team.metrics() if self._team else self.metrics.text()
+        return await self._group.metrics() if self._group else self.metrics.text()
 
     def queue(self, name: str, version: str) -> Queue:
         if name not in self.queues:
@@ -112,13 +112,13 @@ class Service:
             for name in self.queues
         ]
 
-    def aside(self, function: Callable[..., _T], *args: Any) -> Awaitable[_T]:
+    def in_thread(self, function: Callable[..., _T], *args: Any) -> Awaitable[_T]:
         """Decodes or encodes off the event loop."""
         return asyncio.get_running_loop().run_in_executor(self._codecs, function, *args)
 
     async def convert(self, size: int, function: Callable[..., _T], *args: Any) -> _T:
-        """Decodes or encodes about `size` bytes, aside unless they are few."""
-        return function(*args) if size <= INLINE_BYTES else await self.aside(function, *args)
+        """Decodes or encodes about `size` bytes, in another thread unless they are few."""
+        return function(*args) if size <= _INLINE_BYTES else await self.in_thread(function, *args)
 
 
 class Call:
@@ -137,7 +137,7 @@ class Call:
         service = self._service
         service.pending_requests -= 1
         service.pending_bytes -= self._held
-        service.metrics.requests[self._model, self._protocol] += 1
+        service.metrics.requests.labels(self._model, self._protocol).inc()
         if error is None:
             return
         if isinstance(error, ConnectionError) or not isinstance(error, Exception):
@@ -147,7 +147,7 @@ class Call:
             raise self._counted(as_refusal(error)) from None
 
     def _count(self, reason: Reason) -> None:
-        self._service.metrics.errors[self._model, self._protocol, reason.name.lower()] += 1
+        self._service.metrics.errors.labels(self._model, self._protocol, reason.name.lower()).inc()
 
     def _counted(self, refusal: Refusal) -> Refusal:
         self._count(refusal.reason)

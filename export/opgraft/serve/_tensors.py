@@ -1,9 +1,8 @@
 """Tensors as the KServe v2 protocol spells them, checked against the model before they are read."""
 
-import functools
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,9 +27,6 @@ DATATYPES: dict[np.dtype[Any], str] = {
     BFLOAT16: "BF16",
     STRING: "BYTES",
 }
-
-# numpy gives up the GIL for each copy, and to win it back takes longer than a copy this small.
-QUICK_COPY_BYTES = 2**17
 
 _MOST_AXES = 32  # numpy's
 _LENGTH = struct.Struct("<I")  # before each element of BYTES
@@ -150,18 +146,8 @@ def from_bytes(info: TensorInfo, shape: Sequence[int], raw: bytes | memoryview) 
         )
     if info.dtype.kind == "b":  # kernels assume 0 or 1
         return np.frombuffer(raw, np.uint8).astype(bool).reshape(shape)
-    array = np.ndarray(shape, info.dtype, raw)
-    # The runner would align a large one too, but while the model waits.
-    return array if len(raw) <= QUICK_COPY_BYTES else np.require(array, requirements="A")
-
-
-def reader(info: TensorInfo, shape: Sequence[int], size: int) -> Callable[[Any], NDArray[Any]]:
-    """Does as `from_bytes` does, for many requests of this shape and size."""
-    plain = info.dtype.kind in "iuf" and size == math.prod(shape) * info.dtype.itemsize
-    if plain and size <= QUICK_COPY_BYTES:
-        view: Callable[..., NDArray[Any]] = np.ndarray
-        return functools.partial(view, tuple(shape), info.dtype)
-    return functools.partial(from_bytes, info, shape)
+    # The runner would align it too, but while the model waits.
+    return np.require(np.ndarray(shape, info.dtype, raw), requirements="A")
 
 
 def to_bytes(array: NDArray[Any]) -> bytes:

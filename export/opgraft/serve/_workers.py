@@ -1,6 +1,5 @@
 """Runs a server as several processes, since the GIL holds each to about one core."""
 
-import contextlib
 import logging
 import mmap
 import multiprocessing
@@ -15,43 +14,40 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from .._errors import OpgraftError
-from ._team import Team
+from ._worker_group import WorkerGroup
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 Announce = Callable[[Any], None]
-Work = Callable[[Announce, Team], None]
+Work = Callable[[Announce, WorkerGroup], None]
 
 _log = logging.getLogger("opgraft")
 
 
-def _worker(work: Work, team: Team, go_on: socket.socket, report: Connection) -> None:
+def _worker(
+    work: Work, group: WorkerGroup, keep_running: socket.socket, report: Connection
+) -> None:
     for number in STOP_SIGNALS:  # Ctrl-C and systemd send them to every process
         signal.signal(number, signal.SIG_IGN)
-    go_on.close()
-    # The workers' threads outnumber the cores. Under this policy one that wakes does not interrupt
-    # another, which is worth a tenth of a small model's rate.
-    with contextlib.suppress(OSError):  # a sandbox may forbid it
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if team.index:  # the first speaks for all
+    keep_running.close()
+    if group.index:  # the first speaks for all
         _log.setLevel(logging.WARNING)
     try:
-        work(report.send, team)
+        work(report.send, group)
     except (OpgraftError, OSError) as error:
         _log.debug("A worker failed", exc_info=True)
         report.send(OpgraftError(str(error)))
         sys.exit(1)
 
 
-def _stop_on_signals(go_on: socket.socket) -> None:
+def _stop_on_signals(keep_running: socket.socket) -> None:
     def end(number: int, _: Any) -> None:
         for process in multiprocessing.active_children():
             process.kill()
         os._exit(128 + number)
 
     def stop(*_: Any) -> None:
-        go_on.close()
+        keep_running.close()
         for number in STOP_SIGNALS:  # a second signal does not wait
             signal.signal(number, end)
 
@@ -64,7 +60,9 @@ def _ending(name: str, code: int) -> OpgraftError:
     return OpgraftError(f"{name} {how}; the other workers have stopped")
 
 
-def _watch(workers: dict[Any, BaseProcess], go_on: socket.socket, announce: Announce) -> None:
+def _watch(
+    workers: dict[Any, BaseProcess], keep_running: socket.socket, announce: Announce
+) -> None:
     """Until all have ended. The first to end stops the others."""
     loading, failures = len(workers), []
     while workers:
@@ -72,7 +70,7 @@ def _watch(workers: dict[Any, BaseProcess], go_on: socket.socket, announce: Anno
         try:
             message = report.recv()
         except EOFError:
-            go_on.close()
+            keep_running.close()
             (process := workers.pop(report)).join()
             if process.exitcode:
                 failures.append(_ending(process.name, process.exitcode))
@@ -93,14 +91,14 @@ def supervise(count: int, work: Work, announce: Announce) -> None:
     context, token = multiprocessing.get_context("fork"), secrets.token_hex()
     loaded: Any = memoryview(mmap.mmap(-1, 4 * count)).cast("i")
     addresses = [f"\0opgraft-{token}-{index}" for index in range(count)]  # these leave no file
-    stop, go_on = socket.socketpair()  # which also closes if this process is killed
+    stop, keep_running = socket.socketpair()  # which also closes if this process is killed
     workers: dict[Any, BaseProcess] = {}
-    with stop, go_on:
-        _stop_on_signals(go_on)
+    with stop, keep_running:
+        _stop_on_signals(keep_running)
         for index in range(count):
             reports, report = context.Pipe(duplex=False)
             with report:
-                args = work, Team(index, loaded, addresses, stop), go_on, report
+                args = work, WorkerGroup(index, loaded, addresses, stop), keep_running, report
                 workers[reports] = context.Process(None, _worker, f"worker {index}", args)
                 workers[reports].start()
-        _watch(workers, go_on, announce)
+        _watch(workers, keep_running, announce)

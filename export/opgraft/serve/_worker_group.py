@@ -28,7 +28,7 @@ async def _ask(address: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     """As one worker sees it."""
 
     index: int
