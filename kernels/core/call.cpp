@@ -15,7 +15,11 @@ struct InstructionSet {
 };
 
 InstructionSet choose_instruction_set() {
+#ifdef __aarch64__
+  std::vector<InstructionSet> usable = {{"neon", &Kernels::baseline}};  // which they all have
+#else
   std::vector<InstructionSet> usable = {{"baseline", &Kernels::baseline}};
+#endif
 #ifdef OPGRAFT_WITH_X86
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     usable.push_back({"avx2", &Kernels::avx2});
@@ -30,7 +34,8 @@ InstructionSet choose_instruction_set() {
   for (const InstructionSet& set : usable) {
     if (strcasecmp(cap, set.name) == 0) return set;
   }
-  require(strcasecmp(cap, "avx2") == 0 || strcasecmp(cap, "avx512") == 0,
+  const auto is = [=](const char* name) { return strcasecmp(cap, name) == 0; };
+  require(is("baseline") || is("avx2") || is("avx512"),
           "expected OPGRAFT_CPU to be baseline, avx2 or avx512, got ", cap);
   return usable.back();
 }

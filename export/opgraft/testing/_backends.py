@@ -86,7 +86,7 @@ def _limited_to(instruction_set: str) -> Worker:
 def cpu(case: Case, inputs: Inputs, instruction_set: str) -> list[Tensor]:
     call = core_library(case.op.library.package), case.op.name, arrays_of(inputs), case.attr_values
     outputs, used = _limited_to(instruction_set)(_cpu.launch, *call)
-    if used != instruction_set:
+    if instruction_set not in (used, "baseline"):  # which is NEON on aarch64
         pytest.skip(f"this processor has no {instruction_set}")
     return list(map(to_torch, outputs))
 

@@ -10,6 +10,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define OPGRAFT_INLINE inline __attribute__((always_inline))
@@ -21,7 +23,7 @@ constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
-constexpr int kVectorBytes = 16;
+constexpr int kVectorBytes = 16;  // SSE2 or NEON
 #endif
 
 template <class Element, int kCount>
@@ -69,6 +71,8 @@ OPGRAFT_INLINE Floats widen(Shorts bits, Half) {
   return _mm512_maskz_cvtph_ps(0xffff, bits_as<__m256i>(bits));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(bits_as<__m128i>(bits));
+#elif defined(__aarch64__)
+  return bits_as<Floats>(vcvt_f32_f16(bits_as<float16x4_t>(bits)));
 #else
   const Words word = __builtin_convertvector(bits, Words), magnitude = word & 0x7fff;
   const Words normal = (magnitude << 13) + (112u << 23);
@@ -84,6 +88,8 @@ OPGRAFT_INLINE Shorts narrow(Floats value, Half) {
   return bits_as<Shorts>(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   return bits_as<Shorts>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return bits_as<Shorts>(vcvt_f16_f32(bits_as<float32x4_t>(value)));
 #else
   const Words word = bits_as<Words>(value), magnitude = word & 0x7fffffff;
   const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
@@ -274,6 +280,8 @@ OPGRAFT_INLINE bool any(Mask mask) {
   return _mm512_movepi32_mask(bits_as<__m512i>(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(bits_as<__m256>(mask));
+#elif defined(__aarch64__)
+  return vmaxvq_u32(bits_as<uint32x4_t>(mask));
 #else
   const auto halves = bits_as<VectorOf<uint64_t, 2>::type>(mask);
   return halves[0] | halves[1];
@@ -308,7 +316,7 @@ OPGRAFT_INLINE V activate(V x) {
 
 // The gradient of an activation's input, from that of its output.
 template <Activation kActivation, class V>
-OPGRAFT_INLINE V through(V input, V grad) {
+OPGRAFT_INLINE V activation_gradient(V input, V grad) {
   if constexpr (kActivation == Activation::kSilu) {
     const V gate = 1 / (1 + exponential(-input));
     return grad * gate * (1 + input * (1 - gate));
@@ -316,6 +324,12 @@ OPGRAFT_INLINE V through(V input, V grad) {
   if constexpr (kActivation != Activation::kNone) grad = input <= 0 ? V{} : grad;
   if constexpr (kActivation == Activation::kRelu6) grad = input >= 6 ? V{} : grad;
   return grad;
+}
+
+// Extensions may use either name.
+template <Activation kActivation, class V>
+OPGRAFT_INLINE V through(V input, V grad) {
+  return activation_gradient<kActivation>(input, grad);
 }
 
 }  // namespace opgraft::OPGRAFT_ISA

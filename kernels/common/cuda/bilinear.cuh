@@ -1,4 +1,4 @@
-// The gradients of a bilinear sample of a run of channels, worked out by a team of lanes.
+// The gradients of a bilinear sample of a run of channels, worked out by a group of lanes.
 #pragma once
 
 #include "common/bilinear.h"
@@ -10,21 +10,22 @@ namespace opgraft::cuda {
 constexpr int kAtomicWidth = 4;
 
 // Neighbouring lanes that share the channels of one item. Their number is a power of two.
-struct Teams {
-  Teams(int64_t items, int64_t channels, int width) : items(items) {
+struct LaneGroups {
+  LaneGroups(int64_t items, int64_t channels, int width) : items(items) {
     while (size() < kWarpSize && size() * width < channels) ++shift;
   }
 
   OPGRAFT_PORTABLE int size() const { return 1 << shift; }
   int64_t blocks() const { return ceil_div(items << shift, kThreads); }
   OPGRAFT_DEVICE int lane() const { return threadIdx.x & (size() - 1); }
-  // Teams past the end repeat the last item, as every lane has to reach the shuffles.
+  // Groups past the end repeat the last item, as every lane has to reach the shuffles.
   OPGRAFT_DEVICE int64_t item() const { return min(global_thread() >> shift, items - 1); }
   OPGRAFT_DEVICE bool spare() const { return global_thread() >> shift >= items; }
 
   int64_t items;
   int shift = 0;
 };
+using Teams = LaneGroups;  // extensions may use either name
 
 // Calls fn with kAtomicWidth if runs of `channels` allow it, and otherwise with 1.
 template <class T, class Fn>
@@ -41,11 +42,11 @@ void with_atomic_width(std::initializer_list<const void*> data, const float* sum
 // Adds scale * grad to the sample's corners, and gives its slopes summed against `grad`. Also
 // writes scale times the sample to `scaled`, unless that is null. `stride` is from pixel to pixel.
 template <int kWidth, class T>
-OPGRAFT_DEVICE Slopes<float> backpropagate(const Teams& teams, const Sample<float>& sample,
+OPGRAFT_DEVICE Slopes<float> backpropagate(const LaneGroups& lanes, const Sample<float>& sample,
                                            float scale, const T* image, float* grad_image,
                                            int64_t stride, const T* grad, int channels, T* scaled) {
   float dots[kCorners] = {};
-  for (int c = teams.lane() * kWidth; c < channels && !teams.spare(); c += teams.size() * kWidth) {
+  for (int c = lanes.lane() * kWidth; c < channels && !lanes.spare(); c += lanes.size() * kWidth) {
     const Pack<T, kWidth> g = load<kWidth>(grad + c);
     Pack<T, kWidth> at[kCorners];
 #pragma unroll
@@ -68,7 +69,7 @@ OPGRAFT_DEVICE Slopes<float> backpropagate(const Teams& teams, const Sample<floa
     if (scaled) store(scaled + c, from_floats<T>(blend));
   }
   Slopes<float> sum = sample.slopes(dots);
-  for (int step = teams.size() / 2; step > 0; step /= 2) {
+  for (int step = lanes.size() / 2; step > 0; step /= 2) {
     sum.value += __shfl_xor_sync(kAllLanes, sum.value, step);
     sum.y += __shfl_xor_sync(kAllLanes, sum.y, step);
     sum.x += __shfl_xor_sync(kAllLanes, sum.x, step);

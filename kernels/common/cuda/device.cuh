@@ -84,12 +84,17 @@ OPGRAFT_DEVICE void activate(float (&x)[kCount], Activation activation) {
 }
 
 // The gradient of an activation's input, from that of its output. It is not for kNone.
-OPGRAFT_DEVICE float through(Activation activation, float input, float grad) {
+OPGRAFT_DEVICE float activation_gradient(Activation activation, float input, float grad) {
   if (activation == Activation::kSilu) {
     const float gate = __fdividef(1.f, 1.f + __expf(-input));
     return grad * gate * (1.f + input * (1.f - gate));
   }
   return input <= 0.f || (activation == Activation::kRelu6 && input >= 6.f) ? 0.f : grad;
+}
+
+// Extensions may use either name.
+OPGRAFT_DEVICE float through(Activation activation, float input, float grad) {
+  return activation_gradient(activation, input, grad);
 }
 
 }  // namespace opgraft::cuda

@@ -11,8 +11,8 @@
 //   Row row(int index, bool valid)   what a thread keeps for each row that it loads
 //   Step step(int group, int chunk)  what those rows share; chunk may be past the end
 //   Cursor cursor(Row, Step)         where that chunk of the row is
-//   Pending fetch(to, Cursor&)       starts on the chunk, by copy_async or loads, and moves on a
-//   step void land(to, Cursor, Pending)   stores what was loaded, after a stage has been multiplied
+//   Pending fetch(to, Cursor&)       starts to copy or load the chunk, and moves on a step
+//   void land(to, Cursor, Pending)   stores what was loaded, after a stage has been multiplied
 //   float bias(int column)           column counts through all groups
 //   Sink sink(int index)             then sink(column, values) writes neighbours in memory
 //   bool along_columns               whether kLaneColumns columns of a row are such neighbours

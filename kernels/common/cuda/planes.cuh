@@ -137,9 +137,9 @@ OPGRAFT_DEVICE void spread_sample(const Pixels<float>& image, Point<float> point
 
 // This lane's share of the product of two runs of channels.
 template <int kWidth, class T>
-OPGRAFT_DEVICE float dot_share(const Teams& teams, const T* a, const T* b, int64_t channels) {
+OPGRAFT_DEVICE float dot_share(const LaneGroups& lanes, const T* a, const T* b, int64_t channels) {
   float sum = 0;
-  for (int64_t c = teams.lane() * kWidth; c < channels; c += teams.size() * kWidth) {
+  for (int64_t c = lanes.lane() * kWidth; c < channels; c += lanes.size() * kWidth) {
     const Pack<T, kWidth> x = load<kWidth>(a + c), y = load<kWidth>(b + c);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sum += to_float(x[i]) * to_float(y[i]);
@@ -148,9 +148,12 @@ OPGRAFT_DEVICE float dot_share(const Teams& teams, const T* a, const T* b, int64
 }
 
 // Every lane of the warp has to call it.
-OPGRAFT_DEVICE float team_sum(const Teams& teams, float x) {
-  for (int step = teams.size() / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+OPGRAFT_DEVICE float sum_over_lanes(const LaneGroups& lanes, float x) {
+  for (int step = lanes.size() / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;
 }
+
+// Extensions may use either name.
+OPGRAFT_DEVICE float team_sum(const LaneGroups& lanes, float x) { return sum_over_lanes(lanes, x); }
 
 }  // namespace opgraft::cuda

@@ -33,13 +33,13 @@ struct Plan {
   std::optional<Problem> problem;  // empty while a dimension is unknown
 };
 
-// The host's OpenMP team. Threads of our own would compete with its spinning ones.
-struct Team {
+// The host's OpenMP threads. Threads of our own would compete with its spinning ones.
+struct OpenMp {
   void (*gomp_parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
   size_t size;
 };
 
-void run_on_team(const void* host, size_t count, Threads::Task task, void* state) {
+void run_on_openmp(const void* host, size_t count, Threads::Task task, void* state) {
   struct Queue {
     size_t count;
     Threads::Task task;
@@ -50,8 +50,8 @@ void run_on_team(const void* host, size_t count, Threads::Task task, void* state
     Queue& work = *static_cast<Queue*>(pointer);
     for (size_t i; (i = work.next++) < work.count;) work.task(work.state, i);
   };
-  const Team& team = *static_cast<const Team*>(host);
-  team.gomp_parallel(drain, &queue, static_cast<unsigned>(team.size), 0);
+  const OpenMp& openmp = *static_cast<const OpenMp*>(host);
+  openmp.gomp_parallel(drain, &queue, static_cast<unsigned>(openmp.size), 0);
 }
 
 // Packed by Python into one buffer, as ctypes pays for every argument.
@@ -60,7 +60,7 @@ struct Launch {
   int64_t device;  // a CUDA ordinal, or -1 for the CPU
   void* stream;
   int64_t tf32;
-  Team team;
+  OpenMp openmp;
   void* workspace;
   // The input pointers follow, then the output pointers.
 };
@@ -126,8 +126,8 @@ int opgraft_launch(const void* packed) {
     Call call{problem,          pointers,      pointers + problem.in.size(),
               launch.workspace, launch.stream, launch.tf32 != 0};
     if (launch.device < 0) {
-      if (launch.team.gomp_parallel && launch.team.size > 1)
-        call.threads = {run_on_team, &launch.team};
+      if (launch.openmp.gomp_parallel && launch.openmp.size > 1)
+        call.threads = {run_on_openmp, &launch.openmp};
       return run(call, Device::kCpu);
     }
 #ifdef OPGRAFT_WITH_CUDA

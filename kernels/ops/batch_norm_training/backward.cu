@@ -25,7 +25,9 @@ struct Gradient {
   }
 
   OPGRAFT_DEVICE float g(const Channel& k, float x, float dy, float residual) const {
-    return kFused ? through(p.activation, (x - k.mean) * k.scale + k.bias + residual, dy) : dy;
+    return kFused
+               ? activation_gradient(p.activation, (x - k.mean) * k.scale + k.bias + residual, dy)
+               : dy;
   }
 
   Backward<T> p;

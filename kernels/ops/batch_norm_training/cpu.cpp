@@ -99,7 +99,7 @@ struct Gradient : Backward<T> {
     if constexpr (kActivation == Activation::kNone) return {dy, centred};
     Vec<T> linear = centred * k[1] + k[2];
     if (this->residual) linear += load(this->residual + i, lanes);
-    return {keep<T>(through<kActivation>(linear, dy), lanes), centred};
+    return {keep<T>(activation_gradient<kActivation>(linear, dy), lanes), centred};
   }
 
   template <class Visit>

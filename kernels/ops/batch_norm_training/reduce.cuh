@@ -5,8 +5,9 @@
 //   const T* in[]               after the first, null stands for zeros
 //   kUnroll                     vectors in flight for each thread
 //   State                       plain floats, with merge()
-//   Running start(c, at)        for channel c, given the place of the first element that it will
-//   see void add(running, x, valid) takes x[input] of one element void write(c, state)
+//   Running start(c, at)        for channel c, given the place of its first element
+//   void add(running, x, valid) takes x[input] of one element
+//   void write(c, state)        stores the channel's result
 // and Running has fold(count), called after each batch of elements, and `state`.
 #pragma once
 
@@ -39,10 +40,10 @@ struct Loaded {
   Pack<T, kWidth> packs[kInputs];
 };
 
-// Merges over each `team` threads, a power of two up to a warp, or the whole block. The team's
-// first thread gets the result.
+// Merges over each `threads` threads, a power of two up to a warp, or the whole block. The first of
+// them gets the result.
 template <class State>
-OPGRAFT_DEVICE State merge_team(State state, int team) {
+OPGRAFT_DEVICE State merge_threads(State state, int threads) {
   const auto over_lanes = [&](int lanes) {
     for (int step = lanes / 2; step > 0; step /= 2) {
       float words[sizeof state / sizeof(float)];
@@ -54,8 +55,8 @@ OPGRAFT_DEVICE State merge_team(State state, int team) {
       state.merge(other);
     }
   };
-  over_lanes(min(team, kWarpSize));
-  if (team <= kWarpSize) return state;
+  over_lanes(min(threads, kWarpSize));
+  if (threads <= kWarpSize) return state;
   auto& warps = shared<State[kWarps]>();
   if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = state;
   __syncthreads();
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     }
     running.fold(count);
   }
-  const auto state = merge_team(running.state, kThreads);
+  const auto state = merge_threads(running.state, kThreads);
   if (threadIdx.x > 0) return;
   if (gridDim.x == g.channels) return reducer.write(c, state);
   partials[blockIdx.x] = state;
@@ -171,15 +172,15 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 
 template <class Reducer>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    merge_partials(Reducer reducer, int64_t channels, PartialsOf of, int team,
+    merge_partials(Reducer reducer, int64_t channels, PartialsOf of, int threads,
                    const typename Reducer::State* __restrict__ partials) {
-  const int64_t c = int64_t{blockIdx.x} * (kThreads / team) + threadIdx.x / team;
+  const int64_t c = int64_t{blockIdx.x} * (kThreads / threads) + threadIdx.x / threads;
   typename Reducer::State state;
 #pragma unroll 4
-  for (int64_t i = threadIdx.x % team; c < channels && i < of.count; i += team)
+  for (int64_t i = threadIdx.x % threads; c < channels && i < of.count; i += threads)
     state.merge(partials[of.at(c, i)]);
-  state = merge_team(state, team);
-  if (c < channels && threadIdx.x % team == 0) reducer.write(c, state);
+  state = merge_threads(state, threads);
+  if (c < channels && threadIdx.x % threads == 0) reducer.write(c, state);
 }
 
 template <class T, int kWidth, class Reducer>
@@ -204,11 +205,11 @@ void run_at_width(const Call& call, const Geometry& g, const Reducer& reducer) {
   // Enough threads for each channel that none merges more than a few results in a row.
   constexpr int kInARow = 4;
   const PartialsOf of(g, split);
-  int team = 1;
-  while (team <= kWarpSize && team * kInARow < of.count) team *= 2;
-  if (team > kWarpSize) team = kThreads;
-  launch(call, merge_partials<Reducer>, ceil_div(g.channels, kThreads / team),
-         sizeof(State[kWarps]), reducer, g.channels, of, team, partials);
+  int threads = 1;
+  while (threads <= kWarpSize && threads * kInARow < of.count) threads *= 2;
+  if (threads > kWarpSize) threads = kThreads;
+  launch(call, merge_partials<Reducer>, ceil_div(g.channels, kThreads / threads),
+         sizeof(State[kWarps]), reducer, g.channels, of, threads, partials);
 }
 
 template <class T, class Reducer>

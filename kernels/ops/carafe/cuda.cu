@@ -1,4 +1,4 @@
-// For the masks' gradient, a team of lanes takes one output pixel of one group.
+// For the masks' gradient, a group of lanes takes one output pixel of one group.
 #include "common/cuda/planes.cuh"
 #include "ops/carafe/op.h"
 
@@ -43,9 +43,9 @@ void blend(const Call& call, const Blend<T, kBack>& job) {
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    weigh_masks(Geometry g, Teams teams, Divider pixels, Divider groups, const T* features,
+    weigh_masks(Geometry g, LaneGroups lanes, Divider pixels, Divider groups, const T* features,
                 const T* grad, float* __restrict__ out) {
-  const Division<int64_t> at = pixels(teams.item());
+  const Division<int64_t> at = pixels(lanes.item());
   const auto [image, group] = groups(at.quotient);
   const int64_t channels = g.group_size();
   const int pixel = static_cast<int>(at.remainder);
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   const T* mine = g.large.image(grad, image).from(group * channels).at(pixel);
   g.for_each_source(pixel, [&](int tap, int source) {
     const float share =
-        dot_share<kWidth>(teams, sources.at(source), mine, source < 0 ? 0 : channels);
-    const float sum = team_sum(teams, share);
-    if (teams.lane() == 0 && !teams.spare()) out[g.mask(at.quotient, tap, pixel)] = sum;
+        dot_share<kWidth>(lanes, sources.at(source), mine, source < 0 ? 0 : channels);
+    const float sum = sum_over_lanes(lanes, share);
+    if (lanes.lane() == 0 && !lanes.spare()) out[g.mask(at.quotient, tap, pixel)] = sum;
   });
 }
 
@@ -65,8 +65,8 @@ void backward(const Call& call) {
   const T *features = call.in<T>(kFeatures), *grad = call.in<T>(kGradOutput);
   blend(call, Blend<T, true>(call, grad));
   with_vector_width<T>(common_alignment({features, grad}), g.group_size(), [&](auto width) {
-    const Teams teams(g.small.images * g.groups * g.large.pixels(), g.group_size(), width);
-    launch(call, weigh_masks<T, decltype(width)::value>, teams.blocks(), 0, g, teams,
+    const LaneGroups lanes(g.small.images * g.groups * g.large.pixels(), g.group_size(), width);
+    launch(call, weigh_masks<T, decltype(width)::value>, lanes.blocks(), 0, g, lanes,
            Divider(g.large.pixels()), Divider(g.groups), features, grad,
            call.out<float>(kGradMasks));
   });

@@ -28,7 +28,7 @@ struct Job {
 // One tap of one pixel. A corner outside the image points at zeros, and never moves along them.
 template <class T>
 struct Corners {
-  void aim(const Tap<Wide<T>>& tap, const T* image, int64_t stride) {
+  void locate(const Tap<Wide<T>>& tap, const T* image, int64_t stride) {
     static const T kOutside[kLanes<T>] = {};
     for (int k = 0; k < kCorners; ++k) {
       const bool inside = tap.sample.inside(k);
@@ -63,9 +63,9 @@ void gather(const Job<T>& job, const T* input, GatherGemm<Wide<T>>& gemm, int gr
          first += channels) {
       Corners<T> corners[Gemm::kPixels];
       for (int p = 0; p < Gemm::kPixels; ++p) {
-        corners[p].aim(job.tap(pixels[p], first / g.offset_channels, tap),
-                       input + pixels[p] / g.out.plane() * g.in.image_stride + first,
-                       g.in.channels);
+        corners[p].locate(job.tap(pixels[p], first / g.offset_channels, tap),
+                          input + pixels[p] / g.out.plane() * g.in.image_stride + first,
+                          g.in.channels);
       }
       for_each_vector<T>(0, channels, [&](int c, auto lanes) {
         typename Gemm::Row* rows = gemm.next_rows(std::min(kLanes<T>, channels - c));

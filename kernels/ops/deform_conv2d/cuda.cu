@@ -36,12 +36,12 @@ struct Taps {
 
 // A tap in 16 bytes. The lowest two bits of each fraction say which of its corners are inside: the
 // top ones in `down`, and the bottom ones in `across`.
-struct alignas(kVectorBytes) Aim {
+struct alignas(kVectorBytes) Position {
   uint32_t pixel, down, across, scale;  // the top left corner's number in the batch, and floats
 };
 
 template <class T>
-OPGRAFT_DEVICE void aim(const Taps<T>& job, int64_t index, conv::Chunk* aims) {
+OPGRAFT_DEVICE void locate(const Taps<T>& job, int64_t index, conv::Chunk* positions) {
   const auto [plane, at] = job.out_plane(index);
   const auto [group, number] = job.taps(plane);
   const int64_t image = job.offset_groups(group).quotient;
@@ -54,14 +54,14 @@ OPGRAFT_DEVICE void aim(const Taps<T>& job, int64_t index, conv::Chunk* aims) {
                             flagged(sample.down, sample.inside(0), sample.inside(1)),
                             flagged(sample.across, sample.inside(2), sample.inside(3)),
                             __float_as_uint(scale)};
-  store_words(aims + index, words);
+  store_words(positions + index, words);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    prepare(Packer<T> packer, int packing_blocks, Taps<T> taps, conv::Chunk* aims) {
+    prepare(Packer<T> packer, int packing_blocks, Taps<T> taps, conv::Chunk* positions) {
   if (static_cast<int>(blockIdx.x) >= packing_blocks)
-    return aim(taps, global_thread() - int64_t{packing_blocks} * kThreads, aims);
+    return locate(taps, global_thread() - int64_t{packing_blocks} * kThreads, positions);
   packer.pack(blockIdx.x, [&](int, int, int first) {
     const int left = static_cast<int>(packer.g.in.plane()) - first;
     return (1u << max(0, min(left, int{Packer<T>::kWidth}))) - 1;
@@ -75,7 +75,7 @@ struct Samples : Convolution<T> {
   static constexpr bool kDenseRows = true;
   static constexpr int kWidth = kPerVector<T>;
 
-  using Row = const Aim*;  // of the pixel's first tap
+  using Row = const Position*;  // of the pixel's first tap
   struct Step {
     int plane, chunk;  // chunk is negative past the end
   };
@@ -88,10 +88,11 @@ struct Samples : Convolution<T> {
     Pack<T, kWidth> at[kCorners];
   };
 
-  Samples(const Call& call, const Geometry& g, const Packer<T>& packer, const conv::Chunk* aims)
+  Samples(const Call& call, const Geometry& g, const Packer<T>& packer,
+          const conv::Chunk* positions)
       : Convolution<T>(packer, call.in<T>(kBias), call.out<T>(0)),
-        aims(reinterpret_cast<const Aim*>(aims)),
-        image_aims(g.plane_of(1, 0, 0) * g.out.plane()),
+        positions(reinterpret_cast<const Position*>(positions)),
+        image_positions(g.plane_of(1, 0, 0) * g.out.plane()),
         pixel_chunks(g.groups * packer.packed.group_chunks),
         line_chunks(pixel_chunks * g.in.w),
         offset_chunks(pixel_chunks / g.offset_groups) {}
@@ -101,7 +102,7 @@ struct Samples : Convolution<T> {
   // A row past the end repeats the first, and its sums are dropped.
   OPGRAFT_DEVICE Row row(int index, bool valid) const {
     const auto [n, at] = this->out_plane(valid ? index : 0);
-    return aims + n * image_aims + at;
+    return positions + n * image_positions + at;
   }
 
   OPGRAFT_DEVICE Step step(int group, int chunk) const {
@@ -113,13 +114,14 @@ struct Samples : Convolution<T> {
 
   OPGRAFT_DEVICE Cursor cursor(Row row, const Step& step) const {
     if (step.chunk < 0) return {this->packer.input};
-    const Aim aim = row[int64_t{step.plane} * this->out_plane.divisor()];
-    const Fractions<float> fractions = {__uint_as_float(aim.down), __uint_as_float(aim.across)};
-    Cursor found = {this->packer.input + int(aim.pixel) * pixel_chunks + step.chunk,
-                    (aim.down & 3) | (aim.across & 3) << 2};
+    const Position position = row[int64_t{step.plane} * this->out_plane.divisor()];
+    const Fractions<float> fractions = {__uint_as_float(position.down),
+                                        __uint_as_float(position.across)};
+    Cursor found = {this->packer.input + int(position.pixel) * pixel_chunks + step.chunk,
+                    (position.down & 3) | (position.across & 3) << 2};
 #pragma unroll
     for (int k = 0; k < kCorners; ++k) {
-      const float weight = __uint_as_float(aim.scale) * fractions.weight(k);
+      const float weight = __uint_as_float(position.scale) * fractions.weight(k);
       if constexpr (std::is_same_v<T, Half>) {
         found.weight[k] = round_pair<Half>(weight, weight);
       } else {
@@ -162,8 +164,8 @@ struct Samples : Convolution<T> {
 
   OPGRAFT_DEVICE auto sink(int index) const { return this->sink_at(index); }
 
-  const Aim* aims;
-  int64_t image_aims, pixel_chunks, line_chunks;
+  const Position* positions;
+  int64_t image_positions, pixel_chunks, line_chunks;
   Divider32 offset_chunks;
 };
 
@@ -175,8 +177,8 @@ void forward(const Call& call) {
   const CudaScratch scratch(call.problem, space);
   const Packer<T> packer(call, g, scratch.packed, call.in<T>(kInput), call.in<T>(kWeight));
   launch(call, prepare<T>, packer.blocks() + ceil_div(g.samples(), kThreads), 0, packer,
-         static_cast<int>(packer.blocks()), taps, scratch.aims);
-  launch_gather_gemm<T>(call, Samples<T>(call, g, packer, scratch.aims), g.pixels());
+         static_cast<int>(packer.blocks()), taps, scratch.positions);
+  launch_gather_gemm<T>(call, Samples<T>(call, g, packer, scratch.positions), g.pixels());
 }
 
 template <class T>
@@ -195,22 +197,22 @@ struct Gradients : Taps<T> {
   float *grad_input, *grad_offset, *grad_mask;
 };
 
-// A team takes one offset group of one tap of one pixel, in the order of the columns.
+// A group of lanes takes one offset group of one tap of one pixel, in the order of the columns.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    sample_backward(Gradients<T> job, Teams teams) {
+    sample_backward(Gradients<T> job, LaneGroups lanes) {
   const Geometry& g = job.g;
-  const auto [row, group] = job.offset_groups(teams.item());
+  const auto [row, group] = job.offset_groups(lanes.item());
   const auto [pixel, index] = job.taps(row);
   const auto [n, at] = job.out_plane(pixel);
   const int64_t plane = g.plane_of(n, static_cast<int>(group), static_cast<int>(index));
   const Tap<float> tap = job.tap(plane, static_cast<int>(index), static_cast<int>(at));
   const int64_t image = n * g.in.image_stride + group * g.offset_channels;
-  const int64_t column = teams.item() * g.offset_channels;
+  const int64_t column = lanes.item() * g.offset_channels;
   const Slopes<float> sum = backpropagate<kWidth>(
-      teams, tap.sample, tap.scale, job.input + image, job.grad_input + image, g.in.channels,
+      lanes, tap.sample, tap.scale, job.input + image, job.grad_input + image, g.in.channels,
       job.grad_columns + column, g.offset_channels, job.columns + column);
-  if (teams.lane() > 0 || teams.spare()) return;
+  if (lanes.lane() > 0 || lanes.spare()) return;
   const int64_t first = plane * g.out.plane();
   job.grad_mask[first + at] = sum.value;
   job.grad_offset[2 * first + at] = tap.scale * sum.y;
@@ -224,9 +226,9 @@ void backward(const Call& call) {
   fill_bytes(call, job.grad_input, 0, call.problem.out[kGradInput].bytes());
   with_atomic_width<T>({job.input, job.grad_columns, job.columns}, job.grad_input,
                        g.offset_channels, [&](auto width) {
-                         const Teams teams(g.samples(), g.offset_channels, width);
-                         launch(call, sample_backward<T, decltype(width)::value>, teams.blocks(), 0,
-                                job, teams);
+                         const LaneGroups lanes(g.samples(), g.offset_channels, width);
+                         launch(call, sample_backward<T, decltype(width)::value>, lanes.blocks(), 0,
+                                job, lanes);
                        });
 }
 

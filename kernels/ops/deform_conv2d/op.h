@@ -78,10 +78,10 @@ struct CudaScratch {
   CudaScratch(const Problem& problem, Workspace& space)
       : CudaScratch(Geometry(problem), problem.data_type(), space) {}
   CudaScratch(const Geometry& g, DType type, Workspace& space)
-      : packed(g, type, g.group_segments, space), aims(space.take<conv::Chunk>(g.samples())) {}
+      : packed(g, type, g.group_segments, space), positions(space.take<conv::Chunk>(g.samples())) {}
 
   conv::Packed packed;
-  conv::Chunk* aims;  // where each tap samples, in the mask's layout
+  conv::Chunk* positions;  // where each tap samples, in the mask's layout
 };
 
 }  // namespace deform

@@ -43,17 +43,17 @@ struct Tiling {
   Tiling(const Geometry& g, int width) : channel_tiles(1), query_tiles(1), heads(g.heads) {
     constexpr int kBlocksToFill = 4;  // on each multiprocessor
     const int64_t parts = g.channels / width, enough = multiprocessor_count() * kBlocksToFill;
-    while (team() < kWarpSize && team() < parts) ++team_shift;
-    channel_tiles = Divider32(ceil_div(parts, team()));
-    while (team() * ways() < kWarpSize && ways() < g.samples && blocks(g) < enough) ++way_shift;
+    while (lanes() < kWarpSize && lanes() < parts) ++lane_shift;
+    channel_tiles = Divider32(ceil_div(parts, lanes()));
+    while (lanes() * ways() < kWarpSize && ways() < g.samples && blocks(g) < enough) ++way_shift;
     query_tiles = Divider32(ceil_div(g.queries, queries()));
     while (samples() < std::min({g.samples, kMostSamples, kMostCorners / queries()}))
       ++sample_shift;
   }
 
-  OPGRAFT_PORTABLE int team() const { return 1 << team_shift; }  // lanes along the channels
-  OPGRAFT_PORTABLE int ways() const { return 1 << way_shift; }   // teams on one query
-  OPGRAFT_PORTABLE int queries() const { return kThreads >> (team_shift + way_shift); }
+  OPGRAFT_PORTABLE int lanes() const { return 1 << lane_shift; }  // lanes along the channels
+  OPGRAFT_PORTABLE int ways() const { return 1 << way_shift; }    // groups of lanes on one query
+  OPGRAFT_PORTABLE int queries() const { return kThreads >> (lane_shift + way_shift); }
   OPGRAFT_PORTABLE int samples() const { return 1 << sample_shift; }
   // The spare one keeps a query's samples in different banks.
   OPGRAFT_PORTABLE int row() const { return queries() + 1; }
@@ -61,7 +61,7 @@ struct Tiling {
     return g.batch * g.heads * ceil_div(g.queries, queries()) * channel_tiles.divisor();
   }
 
-  int team_shift = 0, way_shift = 0, sample_shift = 0;
+  int lane_shift = 0, way_shift = 0, sample_shift = 0;
   Divider32 channel_tiles, query_tiles, heads;
 };
 
@@ -86,9 +86,10 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
   Pixels* pixels = &shared<Pixels>();
   Weights* weights = reinterpret_cast<Weights*>(pixels + tiling.samples() * tiling.row());
 
-  const int channel = (channel_tile * tiling.team() + (threadIdx.x & (tiling.team() - 1))) * kWidth;
-  const int way = threadIdx.x >> tiling.team_shift & (tiling.ways() - 1);
-  const int query = threadIdx.x >> (tiling.team_shift + tiling.way_shift);
+  const int channel =
+      (channel_tile * tiling.lanes() + (threadIdx.x & (tiling.lanes() - 1))) * kWidth;
+  const int way = threadIdx.x >> tiling.lane_shift & (tiling.ways() - 1);
+  const int query = threadIdx.x >> (tiling.lane_shift + tiling.way_shift);
   const bool live = query < queries && channel < g.channels;
   const auto* value =
       reinterpret_cast<const char*>(job.value + g.head_start(image, head) + channel);
@@ -135,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
       }
     }
   }
-  for (int step = tiling.team(); step < tiling.team() * tiling.ways(); step *= 2) {
+  for (int step = tiling.lanes(); step < tiling.lanes() * tiling.ways(); step *= 2) {
 #pragma unroll
     for (int c = 0; c < kWidth; ++c) sum[c] += __shfl_xor_sync(kAllLanes, sum[c], step);
   }
@@ -156,24 +157,24 @@ void forward(const Call& call) {
   });
 }
 
-// A team takes one level of one item. All teams of a warp have to reach its shuffles equally often,
-// so where the levels' points are listed, a team takes one sample.
+// A group of lanes takes one level of one item. All groups of a warp have to reach its shuffles
+// equally often, so where the levels' points are listed, a group takes one sample.
 template <class T, int kWidth, bool kListed>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    attend_backward(Job<T> job, Teams teams, Divider per_item, const T* grad, float* grad_value,
-                    float* grad_locations, float* grad_weights) {
+    attend_backward(Job<T> job, LaneGroups lanes, Divider per_item, const T* grad,
+                    float* grad_value, float* grad_locations, float* grad_weights) {
   const Geometry& g = job.g;
-  const auto [item, part] = per_item(teams.item());
+  const auto [item, part] = per_item(lanes.item());
   const Level level = job.levels[kListed ? g.level_of(int(part)) : int(part)];
   const int64_t image = job.head_start(item) + level.start * g.stride();
   const int points = kListed ? 1 : g.points;
   for (int p = 0; p < points; ++p) {
-    const int64_t index = teams.item() * points + p;
+    const int64_t index = lanes.item() * points + p;
     const float scale = read(job.weights, index);
     const Slopes<float> sum = backpropagate<kWidth, T>(
-        teams, job.sample(level, index), scale, job.value + image, grad_value + image, g.stride(),
+        lanes, job.sample(level, index), scale, job.value + image, grad_value + image, g.stride(),
         grad + item * g.channels, g.channels, nullptr);
-    if (teams.lane() > 0 || teams.spare()) continue;
+    if (lanes.lane() > 0 || lanes.spare()) continue;
     grad_weights[index] = sum.value;
     grad_locations[2 * index] = scale * level.w * sum.x;
     grad_locations[2 * index + 1] = scale * level.h * sum.y;
@@ -188,11 +189,11 @@ void backward(const Call& call) {
   fill_bytes(call, grad_value, 0, call.problem.out[kGradValue].bytes());
   with_atomic_width<T>({job.value, grad}, grad_value, job.g.channels, [&](auto width) {
     const int per_item = job.g.listed ? job.g.samples : job.g.levels;
-    const Teams teams(job.g.items() * per_item, job.g.channels, width);
+    const LaneGroups lanes(job.g.items() * per_item, job.g.channels, width);
     constexpr int kWidth = decltype(width)::value;
     launch(call,
            job.g.listed ? attend_backward<T, kWidth, true> : attend_backward<T, kWidth, false>,
-           teams.blocks(), 0, job, teams, Divider(per_item), grad, grad_value,
+           lanes.blocks(), 0, job, lanes, Divider(per_item), grad, grad_value,
            call.out<float>(kGradLocations), call.out<float>(kGradWeights));
   });
 }

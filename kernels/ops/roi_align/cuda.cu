@@ -1,4 +1,4 @@
-// Forward, a block takes part of one box. Backward, a team of lanes takes a bin.
+// Forward, a block takes part of one box. Backward, a group of lanes takes a bin.
 #include "common/cuda/planes.cuh"
 #include "ops/roi_align/op.h"
 
@@ -146,15 +146,15 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    spread_means(Pooling<T, float> pooling, Teams teams, Elements elements, const T* grad) {
-  if (teams.spare()) return;
-  const Elements::Place place = elements[teams.item() * pooling.channels];
+    spread_means(Pooling<T, float> pooling, LaneGroups lanes, Elements elements, const T* grad) {
+  if (lanes.spare()) return;
+  const Elements::Place place = elements[lanes.item() * pooling.channels];
   const Region<float> region =
       pooling.moved(pooling.region(place.box, Read{}), place.box, place.bin, Read{});
   const Pixels<float> image = pooling.image(region);
   const float share = region.share();
-  for (int64_t c = teams.lane() * kWidth; c < pooling.channels; c += teams.size() * kWidth) {
-    const Pack<T, kWidth> mine = load<kWidth>(grad + teams.item() * pooling.channels + c);
+  for (int64_t c = lanes.lane() * kWidth; c < pooling.channels; c += lanes.size() * kWidth) {
+    const Pack<T, kWidth> mine = load<kWidth>(grad + lanes.item() * pooling.channels + c);
     region.for_each_point(place.row, place.column, [&](Point<float> point) {
       spread_sample(image.from(c), point, share, mine);
     });
@@ -175,23 +175,23 @@ void backward(const Call& call, int grad_input) {
                   call.in<float>(kArgmax), grad);
   }
   with_atomic_width<T>({grad}, least_aligned(pooling), pooling.channels, [&](auto width) {
-    const Teams teams(pooling.count * pooling.bins(), pooling.channels, width);
-    launch(call, spread_means<T, decltype(width)::value>, teams.blocks(), 0, pooling, teams,
+    const LaneGroups lanes(pooling.count * pooling.bins(), pooling.channels, width);
+    launch(call, spread_means<T, decltype(width)::value>, lanes.blocks(), 0, pooling, lanes,
            elements, grad);
   });
 }
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    weigh_offsets(Pooling<T, const T> pooling, Teams teams, Divider bins, const T* grad,
+    weigh_offsets(Pooling<T, const T> pooling, LaneGroups lanes, Divider bins, const T* grad,
                   float* __restrict__ out) {
-  const auto [box, bin] = bins(teams.item());
-  grad += teams.item() * pooling.channels;
+  const auto [box, bin] = bins(lanes.item());
+  grad += lanes.item() * pooling.channels;
   const Point<float> share = pooling.offset_gradient(
       pooling.region(box, Read{}), box, static_cast<int>(bin), Read{},
-      [&](const T* pixel) { return dot_share<kWidth>(teams, pixel, grad, pooling.channels); });
-  const float x = team_sum(teams, share.x), y = team_sum(teams, share.y);
-  if (teams.lane() > 0 || teams.spare()) return;
+      [&](const T* pixel) { return dot_share<kWidth>(lanes, pixel, grad, pooling.channels); });
+  const float x = sum_over_lanes(lanes, share.x), y = sum_over_lanes(lanes, share.y);
+  if (lanes.lane() > 0 || lanes.spare()) return;
   out[2 * box * pooling.bins() + bin] = x, out[(2 * box + 1) * pooling.bins() + bin] = y;
 }
 
@@ -201,8 +201,8 @@ void offsets_backward(const Call& call) {
   const T* grad = call.in<T>(kDeformedGrad);
   const int alignment = common_alignment({least_aligned(pooling), grad});
   with_vector_width<T>(alignment, pooling.channels, [&](auto width) {
-    const Teams teams(pooling.count * pooling.bins(), pooling.channels, width);
-    launch(call, weigh_offsets<T, decltype(width)::value>, teams.blocks(), 0, pooling, teams,
+    const LaneGroups lanes(pooling.count * pooling.bins(), pooling.channels, width);
+    launch(call, weigh_offsets<T, decltype(width)::value>, lanes.blocks(), 0, pooling, lanes,
            Divider(pooling.bins()), grad, call.out<float>(1));
   });
 }

@@ -1,4 +1,4 @@
-// Backward, a team of lanes takes a pixel.
+// Backward, a group of lanes takes a pixel.
 #include "common/cuda/planes.cuh"
 #include "ops/rotated_feature_align/op.h"
 
@@ -36,14 +36,14 @@ void forward(const Call& call) {
 
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    refine_backward(Job<T> job, Teams teams, Divider pixels, const T* grad, float* sums) {
-  if (teams.spare()) return;
-  const Division<int64_t> at = pixels(teams.item());
+    refine_backward(Job<T> job, LaneGroups lanes, Divider pixels, const T* grad, float* sums) {
+  if (lanes.spare()) return;
+  const Division<int64_t> at = pixels(lanes.item());
   const int pixel = static_cast<int>(at.remainder);
   const auto field = [&](int64_t i) { return read(job.boxes, i); };
-  for (int64_t c = teams.lane() * kWidth; c < job.map.channels; c += teams.size() * kWidth) {
+  for (int64_t c = lanes.lane() * kWidth; c < job.map.channels; c += lanes.size() * kWidth) {
     const Pixels<float> image = job.map.image(sums, at.quotient).from(c);
-    const Pack<T, kWidth> mine = load<kWidth>(grad + teams.item() * job.map.channels + c);
+    const Pack<T, kWidth> mine = load<kWidth>(grad + lanes.item() * job.map.channels + c);
     spread_to(image.at(pixel), 1.f, mine);
     job.for_each_point(at.quotient, pixel, field,
                        [&](Point<float> point) { spread_sample(image, point, 1.f, mine); });
@@ -57,8 +57,8 @@ void backward(const Call& call) {
   float* sums = call.out<float>(0);
   fill_bytes(call, sums, 0, call.problem.out[0].bytes());
   with_atomic_width<T>({grad}, sums, job.map.channels, [&](auto width) {
-    const Teams teams(job.map.images * job.map.pixels(), job.map.channels, width);
-    launch(call, refine_backward<T, decltype(width)::value>, teams.blocks(), 0, job, teams,
+    const LaneGroups lanes(job.map.images * job.map.pixels(), job.map.channels, width);
+    launch(call, refine_backward<T, decltype(width)::value>, lanes.blocks(), 0, job, lanes,
            Divider(job.map.pixels()), grad, sums);
   });
 }
