@@ -104,17 +104,16 @@ def test_a_model_that_needs_no_adapter(family, attentions, precision, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "processor", "fit"),
-    [("DETR", "DetrImageProcessor", "pad"), ("D-FINE", "RTDetrImageProcessor", "stretch")],
+    ("family", "processor"), [("DETR", "DetrImageProcessor"), ("D-FINE", "RTDetrImageProcessor")]
 )
-def test_the_preparation_is_the_processors(family, processor, fit):
+def test_the_preparation_is_the_processors_and_never_pads(family, processor):
     how = FAMILIES[family]().wrap().preparation
     picture = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
     want = getattr(transformers, processor)()(picture, do_resize=False, return_tensors="pt")
     got = (picture * how.scale - how.mean) / how.std
     np.testing.assert_allclose(got, want.pixel_values[0].permute(1, 2, 0), atol=1e-5)
     np.testing.assert_allclose(np.multiply(how.pad_value, how.scale), how.mean)
-    assert (how.channels, how.fit) == ("rgb", fit)
+    assert (how.channels, how.fit) == ("rgb", "stretch")
 
 
 def test_a_subclass_with_its_own_forward_is_refused():

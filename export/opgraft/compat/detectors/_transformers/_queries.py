@@ -16,14 +16,17 @@ from .._tails import best_queries, padded, rows_at
 
 
 def _preparation(processor: Any) -> Preparation:
-    """Padding is 0 once it is normalised, as the processor's is."""
+    """A picture is stretched, as the graph has no pixel mask to say where padding starts.
+
+    These models give a box as a share of the picture, and DETR takes padding for the picture's
+    end. So a padded picture would get boxes that are too large.
+    """
     scale = processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (0, 0, 0), (1, 1, 1)
     if processor.do_normalize:
         mean, std = tuple(processor.image_mean), tuple(processor.image_std)
     red, green, blue = (each / scale for each in mean)
-    fit: Any = "stretch" if processor.size.get("height") else "pad"
-    return Preparation("rgb", fit, (red, green, blue), scale, mean, std)
+    return Preparation("rgb", "stretch", (red, green, blue), scale, mean, std)
 
 
 class _QueryDetector(Detector):
