@@ -6,7 +6,9 @@ export ORT_DISABLE_TELEMETRY := 1
 export OPGRAFT_CACHE := $(CURDIR)/build/cache
 # Compiling every dependency's bytecode takes minutes, so Python does it on first import.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := .venv/bin/python -m pip install -q --no-compile
+PIP := .venv/bin/python -m pip install --no-compile
+INSTALL := $(PIP) -q
+PROGRESS := .venv/bin/python .ci/progress
 # Two workers, whose idle threads must not spin against each other.
 PYTEST := OMP_WAIT_POLICY=PASSIVE .venv/bin/python -m pytest -q -n 2 --dist loadfile
 # The `gpu` suite has processes of its own, as the simulator is loaded before anything else.
@@ -32,23 +34,25 @@ setup: .venv/built
 # first imported, which one test worker would read while the other writes it. CUTLASS has the
 # headers of CuTe, which the simulator's matrix instructions are compared with.
 .venv/dependencies: pyproject.toml
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	$(INSTALL) -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
-	$(INSTALL) --no-deps --upgrade --target .venv/tensorrt-10 \
+	@test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	@$(PROGRESS) 'Installing packages into .venv' \
+		$(PIP) -e '.[dev,$(if $(GPU),gpu,cpu)]' --config-settings=wheel.cmake=false
+	@$(PROGRESS) 'Installing TensorRT 10' $(PIP) --no-deps --upgrade --target .venv/tensorrt-10 \
 		'tensorrt-lean-cu13-libs==10.16.1.11' 'tensorrt-lean-cu13-bindings==10.16.1.11'
-	$(INSTALL) --no-deps 'mmcv-lite==2.2.*' mmengine 'nvidia-cutlass==4.2.*'
-	.venv/bin/python -c 'import yapf'
-	$(if $(GPU),$(INSTALL) 'tensorrt>=10.3$(shell echo ,)<12' || echo "Going on without TensorRT.")
-	touch $@
+	@$(PROGRESS) 'Installing mmcv' $(PIP) --no-deps 'mmcv-lite==2.2.*' mmengine 'nvidia-cutlass==4.2.*'
+	@.venv/bin/python -c 'import yapf'
+	@$(if $(GPU),$(PROGRESS) 'Installing TensorRT' $(PIP) 'tensorrt>=10.3$(shell echo ,)<12' \
+		|| echo "Going on without TensorRT.")
+	@touch $@
 
 .venv/built: .venv/dependencies $(NATIVE)
-	@echo "Compiling the kernels..."
-	$(INSTALL) --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
+	@$(PROGRESS) 'Compiling the kernels' \
+		$(PIP) -v --no-build-isolation --no-deps -e . --config-settings=build-dir=build/dev \
 		--config-settings='cmake.define.OPGRAFT_CUDA_ARCHITECTURES=$(ARCHITECTURES)' \
 		--config-settings=cmake.define.OPGRAFT_REQUIRE_CUDA=ON \
 		--config-settings=cmake.define.OPGRAFT_TESTS=ON \
 		--config-settings=cmake.define.OPGRAFT_WERROR=$(if $(CI),ON,OFF)
-	touch $@
+	@touch $@
 
 # The real tritonserver, for the tests. Its Python backend returns empty tensors with numpy 2, and
 # numpy 1.26 has wheels up to Python 3.12.
@@ -77,7 +81,9 @@ setup: .venv/built
 	touch $@
 
 demo: setup
-	.venv/bin/python examples/video_demo.py
+	@.venv/bin/python examples/detect.py --folder build/demo
+	@echo
+	@.venv/bin/python examples/video_demo.py build/demo
 
 test: setup .venv/tritonserver .venv/simulator .venv/openmmlab
 	$(PYTEST) -m 'not gpu and not slow' --hypothesis-profile quick $(ARGS) $(OR_NONE_CHOSEN)
@@ -118,6 +124,7 @@ format: .venv/dependencies
 
 docs: setup
 	.venv/bin/python docs/generate_nodes.py > docs/nodes.md
+	.venv/bin/python docs/generate_api.py > docs/api.md
 
 wheel: .venv/dependencies
-	.venv/bin/python -m build --wheel --no-isolation --config-setting=cmake.define.OPGRAFT_REQUIRE_CUDA=ON
+	.ci/wheel $(ARGS)

@@ -1,60 +1,26 @@
-"""The wheel and a git URL, each installed outside the checkout and put to work."""
+"""The source, as an sdist and by a git URL, installed outside the checkout and put to work."""
 
-import json
-import os
-import re
-import shutil
 import subprocess
-import zipfile
+import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from .support import native
-from .support.environments import BUILD, install
-from .support.models import clip
+from .support.environments import BUILD, do_the_job, install
 
 
-def do_the_job(folder):
-    def opgraft(*args):
-        command = [folder / "env" / "bin" / "opgraft", *args, "--json"]
-        return json.loads(subprocess.check_output(command, cwd=folder))
-
-    shutil.copy(native.ROOT / "tests" / "support" / "models.py", folder)
-    np.save(folder / "x.npy", clip().numpy())
-    report = opgraft("export", "models:Everything", "-o", "m.onnx", "--input", "x=x.npy")
-    assert [check["kernels"] for check in report["checks"]] == ["none", "all"]
-    assert opgraft("run", "m.onnx", "--input", "x=x.npy", "--kernels", "all")["outputs"]
-    assert opgraft("build", "m.onnx", "-o", "m.engine")["size"] > 0
-    return opgraft
-
-
-def the_wheel_in(folder):
-    (wheel,) = folder.glob("opgraft-*-py3-none-linux_*.whl")
-    assert wheel.stat().st_size < 25e6
-    with zipfile.ZipFile(wheel) as archive:
-        assert not [
-            name for name in archive.namelist() if re.search("_lib/simulated|_driver|^tests/", name)
-        ]
-    return wheel
-
-
-@pytest.mark.slow
-def test_the_release_wheel(tmp_path):
-    nvcc = native.tool("nvcc") or pytest.skip("nvcc is not installed")
-    environment = {key: value for key, value in os.environ.items() if key != "CUDAARCHS"}
-    command = [*BUILD, "-o", tmp_path]  # by way of the sdist
-    subprocess.run(command, check=True, env=environment | {"CUDACXX": nvcc})
-    library = install(tmp_path, the_wheel_in(tmp_path)) / "_lib" / "libopgraft.so"
-    for flag, expected in (("-lelf", {"75", "80", "90", "100", "120"}), ("-lptx", {"90"})):
-        listing = subprocess.check_output([native.tool("cuobjdump"), flag, library], text=True)
-        assert set(re.findall(r"sm_(\d+)", listing)) == expected
-    usage = subprocess.check_output([native.tool("cuobjdump"), "-res-usage", library], text=True)
-    stacks = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", usage)
-    assert stacks
-    assert [name for name, size in stacks if int(size)] == [], "these spill"
-    do_the_job(tmp_path)
+def test_the_sdist_has_all_that_a_build_reads(tmp_path):
+    subprocess.run([*BUILD, "--sdist", "-o", tmp_path], check=True)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    needed = {
+        str(file.relative_to(native.ROOT))
+        for folder in ("cmake", "export", "kernels", "onnx_ops", "plugins")
+        for file in (native.ROOT / folder).rglob("*")
+        if file.is_file() and not {"__pycache__", "_lib"} & set(file.parts)
+    }
+    assert {"CMakeLists.txt", *needed} - packed == set()
 
 
 @pytest.mark.slow

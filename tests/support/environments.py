@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
 from filelock import FileLock
 
 from . import native
+from .models import clip
 
 BUILD = [sys.executable, "-m", "build", "--no-isolation", native.ROOT]
 
@@ -26,6 +29,20 @@ def install(folder, requirement, **environment):
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
     return packages / "opgraft"
+
+
+def do_the_job(folder):
+    def opgraft(*args):
+        command = [folder / "env" / "bin" / "opgraft", *args, "--json"]
+        return json.loads(subprocess.check_output(command, cwd=folder))
+
+    shutil.copy(native.ROOT / "tests" / "support" / "models.py", folder)
+    np.save(folder / "x.npy", clip().numpy())
+    report = opgraft("export", "models:Everything", "-o", "m.onnx", "--input", "x=x.npy")
+    assert [check["kernels"] for check in report["checks"]] == ["none", "all"]
+    assert opgraft("run", "m.onnx", "--input", "x=x.npy", "--kernels", "all")["outputs"]
+    assert opgraft("build", "m.onnx", "-o", "m.engine")["size"] > 0
+    return opgraft
 
 
 class Environment:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -61,6 +62,20 @@ def _require_cuda_kernels() -> None:
         raise UnavailableError(
             "this build has no CUDA kernels; reinstall opgraft with nvcc on PATH"
         )
+    _require_driver_for("opgraft", library().cuda, "its wheel for CUDA 12")
+
+
+def _require_driver_for(package: str, build: str | None, instead: str) -> None:
+    """`build` has the package's CUDA version. Any driver of that major version runs it."""
+    if not build or _cuda.why_no_gpu():
+        return
+    needed, (major, minor) = int(re.findall(r"\d+", build)[0]), _tensorrt.driver_version()
+    if major < needed:
+        other_fix = f", or install {instead}" if major == 12 else ""
+        raise UnavailableError(
+            f"the NVIDIA driver supports CUDA up to {major}.{minor}, and this {package} is built "
+            f"for CUDA {needed}; update the driver{other_fix}"
+        )
 
 
 class PyTorch(Backend):
@@ -71,12 +86,13 @@ class PyTorch(Backend):
         from .. import ops  # noqa: F401  (registers torch.ops.opgraft)
 
         if device == "cuda":
+            _require_cuda_kernels()
+            _require_driver_for("torch", self._torch.version.cuda, "a torch for CUDA 12")
             if not self._torch.cuda.is_available():
                 raise UnavailableError(
                     "torch sees no GPU; it needs an NVIDIA GPU, its driver "
                     "and a CUDA build of torch"
                 )
-            _require_cuda_kernels()
         # The older switch, as torch.export refuses a process that has used the newer one.
         self._torch.backends.cudnn.allow_tf32 = False
         self.version = f"torch {self._torch.__version__}"
@@ -116,10 +132,12 @@ class PyTorch(Backend):
 class OnnxRuntime(Backend):
     def __init__(self, device: str) -> None:
         self.version = f"ONNX Runtime {onnxruntime().__version__}"
+        if device == "cuda":
+            _require_cuda_kernels()
+            cuda = getattr(onnxruntime(), "cuda_version", None)  # the CPU's build has none
+            _require_driver_for("ONNX Runtime", cuda, "opgraft[gpu-cu12]")
         self._gpu = onnx_device(device)
         onnxruntime_library()
-        if self._gpu:
-            _require_cuda_kernels()
 
     def has(self, op: Op) -> bool:
         return bool(op.onnx_type) and (op.has_cuda_kernel if self._gpu else op.has_cpu_kernel)
@@ -173,6 +191,7 @@ class Engines(Backend):
             if self.why_not_run:
                 raise UnavailableError(f"TensorRT builds on a GPU, and {self.why_not_run}")
             tensorrt_library()
+            _require_cuda_kernels()
 
     def has(self, op: Op) -> bool:
         return bool(op.onnx_type) and (op.has_cuda_kernel or not self._plugins)

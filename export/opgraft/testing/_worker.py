@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,8 +20,10 @@ class WorkerDied(AssertionError):
 class Worker:
     """The process starts on the first call, and again after a crash."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = {**os.environ, **environment}
+    def __init__(
+        self, environment: Mapping[str, str], python: Sequence[str] = (sys.executable,)
+    ) -> None:
+        self._environment, self._python = {**os.environ, **environment}, python
         self._process: Any = None
         atexit.register(self.close)
 
@@ -30,7 +32,7 @@ class Worker:
         if self._process is None:
             self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                [*self._python, "-c", f"from {__name__} import serve; serve()"],
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

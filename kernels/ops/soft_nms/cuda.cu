@@ -42,7 +42,7 @@ OPGRAFT_DEVICE Candidate<float> candidate(const T* boxes, int i, float score) {
 
 // `standing` has each box's score, and NaN once it is gone.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     suppress_softly(Rule<float> rule, const T* boxes, Reals<T> scores, int count, float* standing,
                     int64_t* indices, float* decayed) {
   Best mine = {0, -1};
