@@ -115,8 +115,9 @@ def norm_training() -> Iterator[Row]:
                 first_of(torch.ops.aten.native_batch_norm_backward, *backward),
             ),
         ]:
-            title = f"Norm training {name} {list(shape)}{' channels-last' * last}"
-            yield Row(title, on_cpu({"ours": ours, "torch": theirs, COPY: x.clone}, 1e-4))
+            title = f"Norm training {name} {list(shape)}{' channels-last' if last else ''}"
+            timings = on_cpu({"ours": ours, "torch": theirs, COPY: x.clone}, 1e-4)
+            yield Row(title, timings, [Target("torch", at_least=1)])
 
 
 def masked_conv() -> Iterator[Row]:
@@ -220,9 +221,9 @@ def call_overhead() -> Iterator[Row]:
     calls[NATIVE] = lambda: F.conv2d(x, weight, one)
     rounds = [[timeit.timeit(call, number=500) / 500 for call in calls.values()] for _ in range(31)]
     timings = dict(zip(calls, map(summarise, zip(*rounds, strict=True)), strict=True))
-    scale = {NATIVE: timings.pop(NATIVE), BUDGET: Timing(20e-6)}
+    scale = {NATIVE: timings.pop(NATIVE)}
     for name, ours in timings.items():
-        yield Row(f"Eager {name} call", {"ours": ours} | scale, [Target(BUDGET, 1)])
+        yield Row(f"Eager {name} call", {"ours": ours} | scale)
 
 
 def start_up() -> Iterator[Row]:

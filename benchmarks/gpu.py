@@ -70,7 +70,7 @@ def _row(work: Workload, peers: dict[str, Run], targets: list[Target], graphs: b
             replace(each, allowance=2e-6) if each.rival == COPY else each for each in targets
         ]
     return Row(
-        work.name + ", eager" * (not graphs),
+        work.name if graphs else f"{work.name}, eager",
         dict(reversed(best.items())),
         [each for each in targets if each.rival in best],
     )

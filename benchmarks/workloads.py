@@ -57,7 +57,7 @@ def norm(*shape: int, residual: bool = True) -> Workload:
         return plain.norm_add_relu(x, rest[0] if residual else None, *rest[-4:])
 
     inputs = tuple(torch.randn(shape) for _ in range(1 + residual))
-    name = f"Norm{' + residual' * residual} + ReLU {list(shape)}"
+    name = f"Norm{' + residual' if residual else ''} + ReLU {list(shape)}"
     return Workload(name, ours, peer, inputs, tuple(torch.rand(4, shape[1]) + 0.5))
 
 
@@ -67,7 +67,7 @@ def masked_conv(
     mask = torch.cat([plain.make_mask(*shape[2:], active, blobs) for _ in range(shape[0])])
     return Workload(
         f"Masked conv {size}x{size} {list(shape)} to {outputs}, "
-        f"{active:.0%} active{' in blobs' * blobs}",
+        f"{active:.0%} active{' in blobs' if blobs else ''}",
         lambda *arguments: ops.masked_conv2d(*arguments, padding=size // 2),
         plain.masked_conv2d,
         (torch.randn(shape), mask),

@@ -1,14 +1,18 @@
 """Exports pretrained DETR, and draws what the file finds in a picture."""
 
 import argparse
+import logging
 from pathlib import Path
 
 import skimage.data
+import transformers
 from PIL import Image
 from transformers import DetrForObjectDetection, DetrImageProcessor
 
 import opgraft
 from opgraft.runtime import draw_results, read_picture, run_picture
+
+NAME = "facebook/detr-resnet-50"
 
 
 def main() -> None:
@@ -20,18 +24,23 @@ def main() -> None:
     picture = (
         read_picture(options.picture) if options.picture else Image.fromarray(skimage.data.coffee())
     )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
 
-    model = opgraft.deployable(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
+    print(f"A detector: {NAME}, pretrained and unmodified. Exporting...", flush=True)
+    model = opgraft.deployable(DetrForObjectDetection.from_pretrained(NAME))
     processor = DetrImageProcessor(size={"shortest_edge": 480, "longest_edge": 640})
     example = processor(picture, return_tensors="pt").pixel_values
     path = options.folder / "detr.onnx"
-    print(opgraft.to_onnx(model, example, path, precision=options.precision))
+    report = opgraft.to_onnx(model, example, path, precision=options.precision)
+    error = max(check.error for check in report.checks)
+    print(f"  Wrote {path}, whose error against PyTorch is {error:.1e}", *report.notes, sep="\n  ")
 
     found = run_picture(opgraft.load(path), picture, score_threshold=0.7)
     for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
-        print(f"{found.name(label)} {score:.2f} at {box.round().astype(int).tolist()}")
+        print(f"  {found.name(label)} {score:.2f} at {box.round().astype(int).tolist()}")
     draw_results(found).save(options.folder / "boxes.png")
-    print(f"Drawn in {options.folder / 'boxes.png'}")
+    print(f"  Drawn in {options.folder / 'boxes.png'}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import statistics
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,15 @@ def report(runners: dict[str, opgraft.runtime.Runner], clips: Any, expected: Any
             if name != "mask"
         ]
         flipped = np.count_nonzero(results["mask"] != expected["mask"])
-        print(f"  {title} on {runner.device}: {statistics.median(times[title]) * 1e3:.1f} ms")
-        print(f"    relative error: {', '.join(errors)}; {flipped} mask cells differ")
+        seconds = statistics.median(times[title])
+        print(f"  {title} on {runner.device}: {seconds * 1e3:.1f} ms")
+        print(f"    Errors against PyTorch: {', '.join(errors)}; {flipped} mask cells differ")
 
 
 def main(folder: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    print("A video model: timm/resnet18.a1_in1k, with untrained temporal layers and head.")
     model, (clips,) = build()
-    print("The backbone is timm/resnet18.a1_in1k. The temporal layers and the head are untrained.")
     with torch.no_grad():
         expected = {name: tensor.numpy() for name, tensor in model(clips).items()}
     masks = expected["mask"].reshape(len(PICTURES), -1)
@@ -47,22 +49,22 @@ def main(folder: Path) -> None:
         label = ImageNetInfo().index_to_description(int(logits.argmax()))
         print(f"  {picture}: {label}; the head is {mask.mean():.0%} active")
 
-    print("\nExporting and checking...", flush=True)
+    print("  Exporting...", flush=True)
     file, engine = folder / "video.onnx", folder / "video.engine"
-    print(opgraft.to_onnx(model, (clips,), file, dynamic_shapes={"clips": {0: "batch"}}))
+    exported = opgraft.to_onnx(model, (clips,), file, dynamic_shapes={"clips": {0: "batch"}})
+    print(f"  Wrote {file}, with {sum(exported.nodes.values())} nodes of ours")
 
-    print(f"\nRunning {list(clips.shape)}, with errors against PyTorch:")
     modes = {"Stock ONNX Runtime": "none", "With our library": "auto"}
     runners = {title: opgraft.load(file, kernels=mode, tf32=False) for title, mode in modes.items()}
     report(runners, clips.numpy(), expected)
 
-    print("\nBuilding an engine...", flush=True)
     shapes = {"clips": [(batch, *clips.shape[1:]) for batch in (1, 2, 4)]}
-    print(opgraft.build_engine(file, engine, shapes=shapes, tf32=False))
+    built = opgraft.build_engine(file, engine, shapes=shapes, tf32=False)
+    print(f"  Wrote {engine} with {built.backend} {built.version}")
     try:
         runner = opgraft.load(engine)
     except opgraft.UnavailableError as error:
-        print(f"The engine was not run: {error}")
+        print(textwrap.indent(textwrap.fill(f"The engine was not run: {error}", 90), "  "))
     else:
         report({"The engine": runner}, clips.numpy(), expected)
 

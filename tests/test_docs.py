@@ -1,10 +1,13 @@
-"""The examples run, and the generated page is current."""
+"""The examples run, and the generated pages are current."""
 
+import inspect
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import skimage.data
@@ -14,11 +17,22 @@ from .support.config_commands import openmmlab_environment
 from .support.native import ROOT
 
 
-def test_the_node_reference_is_current():
-    generated = subprocess.check_output(
-        [sys.executable, ROOT / "docs" / "generate_nodes.py"], text=True
-    )
-    assert (ROOT / "docs" / "nodes.md").read_text() == generated, "run `make docs`"
+@pytest.mark.parametrize("page", ["api", "nodes"])
+def test_a_generated_page_is_current(page):
+    command = [sys.executable, ROOT / "docs" / f"generate_{page}.py"]
+    generated = subprocess.check_output(command, text=True)
+    assert (ROOT / "docs" / f"{page}.md").read_text() == generated, "run `make docs`"
+
+
+def test_every_public_function_explains_its_arguments_and_result():
+    api = SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "generate_api.py")))
+    functions = {name: each for _, name, each in api.public_names() if inspect.isfunction(each)}
+    assert {"to_onnx", "roi_align", "read_config"} <= set(functions)
+    for name, function in functions.items():
+        signature, sections = inspect.signature(function), api.sections(function)
+        assert [each for each, _ in api.arguments(function)] == list(signature.parameters), name
+        assert ("Returns" in sections) == (signature.return_annotation not in (None, "None")), name
+        assert "Example" in sections, name
 
 
 @pytest.mark.slow
@@ -27,6 +41,7 @@ def test_the_demo(tmp_path):
         [sys.executable, ROOT / "examples" / "video_demo.py", tmp_path], text=True
     )
     assert "untrained" in output
+    assert len(output.splitlines()) <= 14, "with the detector's lines, it has to fit one screen"
     assert re.search(r"chelsea: .*cat", output)
     active = [int(share) for share in re.findall(r"(\d+)% active", output)]
     assert len(active) == 2
@@ -43,7 +58,7 @@ def test_the_detection_example(options, tmp_path):
     command = [sys.executable, ROOT / "examples" / "detect.py", "--folder", tmp_path, *options]
     output = subprocess.check_output(command, text=True)
     assert "100 detections agree" in output
-    found = re.findall(r"^([a-z ]+) [\d.]+ at \[(\d+), (\d+), \d+, (\d+)", output, re.MULTILINE)
+    found = re.findall(r"^  ([a-z ]+) [\d.]+ at \[(\d+), (\d+), \d+, (\d+)", output, re.MULTILINE)
     assert {"cup", "spoon"} <= {name for name, *_ in found}
     left, top, bottom = map(int, found[0][1:])
     edge = left, (top + bottom) // 2

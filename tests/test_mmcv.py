@@ -350,7 +350,9 @@ def test_roi_align(kind, device, tmp_path):
     assert_same_with_gradient(got, rois.reference(x.double(), boxes, **rois.SINGLE | attrs), x)
     if device == "cpu":
         report = opgraft.to_onnx(module, (x.detach(), boxes.float()), tmp_path / "m.onnx")
-        assert report.nodes == {"OpgraftRoiAlign" + "Rotated" * (kind == "rotated"): 1}
+        assert report.nodes == {
+            "OpgraftRoiAlignRotated" if kind == "rotated" else "OpgraftRoiAlign": 1
+        }
 
 
 @pytest.mark.parametrize("count", [1, 4])

@@ -37,7 +37,8 @@ def runs():
             for signature in signatures:
                 rivals = [s for s in signatures if backend not in DIRECT or s[0] == signature[0]]
                 slow = signature is not rivals[turn % len(rivals)]
-                marks = [pytest.mark.gpu] * backend.gpu + [pytest.mark.slow] * slow
+                marks = [pytest.mark.gpu] if backend.gpu else []
+                marks += [pytest.mark.slow] if slow else []
                 name = f"{backend.name}-{case}-{'+'.join(dict.fromkeys(signature))}"
                 yield pytest.param(backend, case, signature, id=name, marks=marks)
 

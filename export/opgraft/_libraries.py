@@ -44,18 +44,34 @@ def core_library(package: str = PACKAGE) -> str:
 
 
 def onnxruntime_library(package: str = PACKAGE) -> str:
-    """The path to give `SessionOptions.register_custom_ops_library`.
+    """Finds the library that gives ONNX Runtime our kernels.
 
-    `package` names an extension, for the library with that one's operators.
+    Args:
+        package: An extension's name, for the library with that extension's operators.
+
+    Returns:
+        The path to give `SessionOptions.register_custom_ops_library`.
+
+    Example:
+        >>> Path(opgraft.onnxruntime_library()).name
+        'libopgraft_ort.so'
     """
     fix = "reinstall it with ONNXRUNTIME_ROOT naming a folder that has ONNX Runtime's headers"
     return find_library(package, "_ort", fix)
 
 
 def tensorrt_library(package: str = PACKAGE) -> str:
-    """The path to give TensorRT's `load_library`, trtexec or Triton.
+    """Finds the library that has our TensorRT plugins.
 
-    `package` names an extension, for the library with that one's plugins.
+    Args:
+        package: An extension's name, for the library with that extension's plugins.
+
+    Returns:
+        The path to give TensorRT's `load_library`, trtexec or Triton.
+
+    Example:
+        >>> Path(opgraft.tensorrt_library()).name
+        'libopgraft_trt.so'
     """
     fix = (
         "reinstall it with nvcc on PATH and TENSORRT_ROOT naming a folder that has TensorRT's "
@@ -65,7 +81,15 @@ def tensorrt_library(package: str = PACKAGE) -> str:
 
 
 def cmake_folder() -> str:
-    """The folder in which CMake's `find_package(opgraft)` finds the kit for extensions."""
+    """Finds the CMake package with which extensions are built.
+
+    Returns:
+        The folder to give `find_package(opgraft)`.
+
+    Example:
+        >>> Path(opgraft.cmake_folder(), "opgraftConfig.cmake").exists()
+        True
+    """
     if found := installed(PACKAGE, "_kit", "cmake"):
         return str(found)
     raise UnavailableError("this install of opgraft has no kit; install the package with pip")

@@ -164,7 +164,7 @@ STOCK += [("RT-DETRv2", False, 2), ("D-FINE", False, 2)]
 @pytest.mark.parametrize(
     ("family", "dynamo", "attentions", "slim"),
     [
-        pytest.param(*each, slim, marks=[pytest.mark.slow] * (each[0] != "D-FINE" or slim))
+        pytest.param(*each, slim, marks=[pytest.mark.slow] if each[0] != "D-FINE" or slim else [])
         for each in STOCK
         for slim in (False, True)
     ],

@@ -1,41 +1,19 @@
 """`opgraft new`, and the tutorial's commands and files as they stand in it."""
 
-import contextlib
 import re
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks.serving.servers import opgraft_serve
-
-from ..support import native
+from ..support import manual, native
 from ..support.environments import Environment, passed_and_skipped
-
-PAGE = (native.ROOT / "docs" / "extension-tutorial.md").read_text()
-BLOCKS = re.findall(r"(?:`(\S+\.py)`:\n\n)?```(sh|python)\n(.*?)```", PAGE, re.DOTALL)
 
 
 def test_the_tutorial(tmp_path):
     (folder := tmp_path / "my work").mkdir()
-    environment, printed, server = Environment(folder), {}, None
-    with contextlib.ExitStack() as stack:
-        for file, language, text in BLOCKS:
-            if language == "python":
-                address = server.http if server else ""
-                (folder / file).write_text(text.replace("127.0.0.1:8000", address))
-            for line in text.splitlines() if language == "sh" else ():
-                command = line.partition("#")[0].strip()
-                if command.startswith("opgraft serve"):
-                    program = [environment.bin / "opgraft"]
-                    model = folder / command.split()[2]
-                    server = stack.enter_context(
-                        opgraft_serve(model, *command.split()[3:], program=program)
-                    )
-                else:
-                    printed[command] = environment.run("bash", "-c", command).stdout
-        assert "batches of up to 8" in server.log()
-
+    printed = manual.follow(native.ROOT / "docs" / "extension-tutorial.md", Environment(folder))
+    assert "batches of up to 8" in manual.output_of(printed, "opgraft serve")
     count, skipped = passed_and_skipped(printed["pytest gated"])
     assert count > 100
     assert all("CUDA provider" in reason or "_trt.so" in reason for reason in skipped), skipped

@@ -25,7 +25,7 @@ SLOW = (zoo.deformable_detr, zoo.deformable_encoder, zoo.rt_detr)
 
 @pytest.mark.parametrize(
     "make",
-    [pytest.param(make, marks=[pytest.mark.slow] * (make in SLOW)) for make in zoo.MODELS],
+    [pytest.param(make, marks=[pytest.mark.slow] if make in SLOW else []) for make in zoo.MODELS],
     ids=lambda make: make.__name__,
 )
 def test_export_check_and_build(make, tmp_path):

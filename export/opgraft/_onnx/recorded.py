@@ -16,6 +16,18 @@ def _numbers(name: str, values: Any, count: int) -> Any:
 
 
 def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
+    """Reads how a model wants its pictures prepared.
+
+    Args:
+        metadata: A runner's `metadata`.
+
+    Returns:
+        The preparation, or None if the model records none.
+
+    Example:
+        >>> runtime.preparation_in(opgraft.load("detector.onnx").metadata).channels
+        'rgb'
+    """
     if PREPARATION not in metadata:
         return None
     try:
@@ -33,6 +45,18 @@ def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
 
 
 def class_names_in(metadata: Mapping[str, str]) -> list[str] | None:
+    """Reads the class names that a model records.
+
+    Args:
+        metadata: A runner's `metadata`.
+
+    Returns:
+        The name of each label, or None if the model records no names.
+
+    Example:
+        >>> runtime.class_names_in(opgraft.load("detector.onnx").metadata)[1:3]
+        ['person', 'bicycle']
+    """
     if CLASS_NAMES not in metadata:
         return None
     try:

@@ -12,8 +12,11 @@ class TensorInfo:
     """An input or output. A dynamic dimension is a string, and an unknown rank is None."""
 
     name: str
+    """Its name in the file."""
     dtype: np.dtype[Any]
+    """NumPy's dtype for it."""
     shape: tuple[int | str, ...] | None
+    """Its dimensions."""
 
     def __str__(self) -> str:
         shape = "any shape" if self.shape is None else spell(self.shape)

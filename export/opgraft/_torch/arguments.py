@@ -25,7 +25,21 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
-    """Parameters in one dtype that kernels take beside `data`: its own, or the wide one."""
+    """Converts an operator's `kReal` inputs to one dtype that its kernels take.
+
+    Args:
+        data: The operator's main input.
+        tensors: The `kReal` inputs, any of which may be None.
+
+    Returns:
+        The tensors in `data`'s dtype if they all have it, and otherwise in float32, or in float64
+        beside float64 data.
+
+    Example:
+        >>> half = torch.ones(2, dtype=torch.float16)
+        >>> [each.dtype for each in extension.as_reals(half, half, torch.ones(2))]
+        [torch.float32, torch.float32]
+    """
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     if dtypes == {data.dtype} or dtypes == {target := wide(data.dtype)}:
         return tensors
@@ -33,7 +47,17 @@ def as_reals(data: Tensor, *tensors: Tensor | None) -> Sequence[Tensor | None]:
 
 
 def warn_of_atomics(op: str, grad: Tensor) -> None:
-    """Raises or warns, as torch's own operators do, under `use_deterministic_algorithms`."""
+    """Raises or warns under `torch.use_deterministic_algorithms`, as torch's own operators do.
+
+    Call it in a backward whose CUDA kernel adds with atomics.
+
+    Args:
+        op: The operator's name, for the message.
+        grad: The incoming gradient. If it is on the CPU, nothing happens.
+
+    Example:
+        >>> extension.warn_of_atomics("bev_pool", torch.ones(3))
+    """
     if not grad.is_cuda or not torch.are_deterministic_algorithms_enabled():
         return
     message = (

@@ -176,17 +176,25 @@ def _register(op: Op, backward: Backward | None, saves: Sequence[str]) -> tuple[
 def define(
     module: str, name: str, backward: Backward | None = None, saves: Sequence[str] = ()
 ) -> Callable[..., Any]:
-    """Registers an operator in PyTorch, and gives a function that calls it.
+    """Registers an extension's operator in PyTorch.
 
-    `module` is the caller's `__name__`, which says whose operator it is, and `name` is that in the
-    descriptor. The function takes the inputs in order, and the attributes by keyword. Optional
-    inputs may be None, or left off the end.
+    Args:
+        module: The caller's `__name__`, which says whose operator it is.
+        name: The operator's name in its descriptor.
+        backward: A function `backward(saved, *grads)`, which gets a gradient for each output and
+            gives those of the leading inputs. `saved` has each attribute and each tensor that
+            `saves` names, and `saved.shapes` and `saved.needs` by input name. Without it, the
+            operator's reference is differentiated.
+        saves: The names of the tensors that `backward` needs.
 
-    `backward(saved, *grads)` gets a gradient for each output, and gives those of the leading
-    inputs. `saved` has each attribute and each tensor that `saves` names, and `saved.shapes` and
-    `saved.needs` by input name. Without `backward`, the operator's reference is differentiated.
+    Returns:
+        A function that takes the inputs in order, and the attributes by keyword. Optional inputs
+        may be None, or left off the end.
 
-        scale = define(__name__, "scale", lambda saved, grad: [scale(grad, by=saved.by)])
+    Example:
+        >>> def backward(saved, grad):
+        ...     return [scale(grad, by=saved.by)]
+        >>> scale = extension.define(__name__, "scale", backward)  # doctest: +SKIP
     """
     library = library_of(module.partition(".")[0])
     if (op := library.ops.get(name)) is None:

@@ -10,9 +10,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def fx_leaf(function: Function) -> Function:
-    """A call with a proxy among its arguments becomes one node, however the function was imported.
+    """A decorator that keeps a function whole under `torch.fx.symbolic_trace`.
 
     `torch.fx.wrap` does that only for calls made by the name in the function's own module.
+
+    Args:
+        function: The function.
+
+    Returns:
+        A function whose call becomes one node, however it was imported.
+
+    Example:
+        >>> @extension.fx_leaf
+        ... def double(x):
+        ...     return x + x
+        >>> [node.name for node in torch.fx.symbolic_trace(lambda x: double(x)).graph.nodes]
+        ['x', 'double', 'output']
     """
 
     def leaf(*args: Any, **kwargs: Any) -> Any:

@@ -36,14 +36,22 @@ _log = logging.getLogger("opgraft")
 
 @dataclass(frozen=True)
 class ConvertReport:
+    """What `convert_onnx` did."""
+
     path: Path
+    """The new file."""
     opset: int
+    """Its ONNX opset."""
     converted: dict[str, int]
     """How many custom nodes of each type were replaced."""
     notes: list[str]
+    """What could not be done or checked, and other things to know."""
     rewrites: list[Finding] = field(default_factory=list)
+    """Each pattern that was replaced."""
     near_misses: list[Finding] = field(default_factory=list)
+    """Each pattern that almost matched."""
     checks: list[Check] = field(default_factory=list)
+    """Each run of the new file against the original."""
     nodes: dict[str, int] = field(default_factory=dict)
     """How many opgraft nodes of each type the new file has."""
 
@@ -119,15 +127,29 @@ def convert_onnx(
     tolerance: float | None = None,
     libraries: Libraries = (),
 ) -> ConvertReport:
-    """Writes a copy of `source` that loads anywhere, and runs our kernels where they are loaded.
+    """Repairs an ONNX file that another tool wrote, so that it loads anywhere and uses our kernels.
 
     The custom nodes of mmcv, mmdeploy and TensorRT's plugins become ours or standard ones. If any
-    cannot, one error lists them all. `rewrite` also finds our operators among the standard nodes.
-    `precision` is "fp16" or "bf16", as for `to_onnx`.
+    cannot, one error lists them all.
 
-    With `verify`, the new file is run against the original where ONNX Runtime can run that, with
-    `libraries` for its custom nodes. `inputs` has arrays by name, and the rest are random, in their
-    `shapes` or guessed ones. `path` is replaced only when everything has passed.
+    Args:
+        source: The ONNX file to read.
+        path: The file to write. It is replaced only when everything has passed.
+        rewrite: Whether also to find our operators among the standard nodes.
+        precision: "fp16" or "bf16", as for `to_onnx`.
+        verify: Whether to run the new file against the original, where ONNX Runtime can run that.
+        inputs: Arrays for the check, by name. The other inputs are random.
+        shapes: The shapes of the random inputs, by name. By default they are guessed.
+        tolerance: The relative L2 error allowed in each output.
+        libraries: ONNX Runtime libraries for the original's custom nodes.
+
+    Returns:
+        A report, which prints as a summary.
+
+    Example:
+        >>> report = opgraft.convert_onnx("model.onnx", "half.onnx", precision="fp16")
+        >>> all(check.error < check.tolerance for check in report.checks)
+        True
     """
     require_choice("precision", precision, (None, *_precision.PRECISIONS))
     require_tolerance(tolerance)

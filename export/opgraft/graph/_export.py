@@ -45,21 +45,37 @@ def to_onnx(
     custom_translation_table: Mapping[Any, Any] | None = None,
     libraries: Libraries = (),
 ) -> ExportReport:
-    """Writes one ONNX file that runs anywhere, and runs our kernels where they are loaded.
+    """Exports a model to an ONNX file that runs anywhere, and uses our kernels where it can.
 
-    `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`, and a string also names
-    a dynamic dimension. With an exported program, `args=None` takes its own example. The model is
-    exported in eval mode, and is left as it was.
+    The model is exported in eval mode, and is left as it was.
 
-    `rewrite` folds norms, and finds our operators in ordinary PyTorch. `precision` is "fp16" or
-    "bf16" for a graph that computes in that type, with the model's own input and output types.
+    Args:
+        model: A module, or a program from `torch.export`.
+        args: The example inputs, as for `torch.export.export`. With a program, None takes the
+            program's own.
+        path: The file to write. It is replaced only when everything has passed.
+        kwargs: Example inputs that the model takes by keyword.
+        dynamic_shapes: As for `torch.export.export`. A string also names a dynamic dimension.
+        input_names: By default, the names of `forward`'s parameters.
+        output_names: By default, the result's keys or fields, or else `output`.
+        precision: "fp16" or "bf16" for a graph that computes in that type. The inputs and outputs
+            keep their dtypes.
+        opset: The ONNX opset. It is at least 18, or 22 for bf16.
+        rewrite: Whether to fold norms, and to find our operators in ordinary PyTorch.
+        verify: Whether to run the file against the model first, with and without our library, and
+            at a second shape if shapes are dynamic.
+        tolerance: The relative L2 error allowed in each output. The default depends on the
+            precision.
+        custom_translation_table: As for `torch.onnx.export`.
+        libraries: ONNX Runtime libraries that the check loads, for nodes that are not ours.
 
-    With `verify`, the file is first run against the model, with and without our library, and at a
-    second shape if shapes are dynamic. `tolerance` is the relative L2 error allowed in each output.
-    `path` is replaced only when everything has passed.
+    Returns:
+        A report, which prints as a summary.
 
-    `custom_translation_table` is as for `torch.onnx.export`. `libraries` are the paths of ONNX
-    Runtime libraries that the check loads, for nodes that are not ours.
+    Example:
+        >>> layer, x = nn.DeformConv2dPack(4, 2, 3), torch.randn(1, 4, 6, 8)
+        >>> opgraft.to_onnx(layer, (x,), "layer.onnx", dynamic_shapes=({0: "batch"},)).nodes
+        {'OpgraftDeformConv2d': 1}
     """
     require_module("torch", "export")
     from ._blame import checked

@@ -30,9 +30,11 @@ class Check:
     kernels: str
     """"all" with our library, "none" on stock ONNX Runtime."""
     shapes: dict[str, tuple[int, ...]]
+    """Each input's shape."""
     error: float
     """The largest relative L2 error of any output."""
     tolerance: float
+    """The error allowed."""
     flipped: int = 0
     """How many results of decisions, such as an argmax's, differed only through rounding."""
 
@@ -48,9 +50,12 @@ class Finding:
     """A rewrite and what it did, or a near miss and why it was left."""
 
     rule: str
+    """The rewrite's name."""
     module: str
+    """Where in the model it was found."""
     """The path of the module, which is empty for the model itself."""
     detail: str
+    """What was done, or why nothing was."""
 
     def __str__(self) -> str:
         return f"{self.rule} in {self.module or 'the model'}: {self.detail}"
@@ -76,18 +81,28 @@ def summarized(findings: list[Finding]) -> list[str]:
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What `to_onnx` did."""
+
     path: Path
+    """The file."""
     weights_path: Path | None
     """The file that holds the weights, if they are too large for the ONNX file."""
     opset: int
+    """Its ONNX opset."""
     inputs: list[str]
+    """The names of its inputs."""
     outputs: list[str]
+    """The names of its outputs."""
     nodes: dict[str, int]
     """How many opgraft nodes there are of each type."""
     checks: list[Check]
+    """Each run of the file against the model."""
     notes: list[str]
+    """What could not be done or checked, and other things to know."""
     rewrites: list[Finding]
+    """Each pattern that was replaced."""
     near_misses: list[Finding]
+    """Each pattern that almost matched."""
 
     def __str__(self) -> str:
         nodes = ", ".join(f"{count} {kind}" for kind, count in self.nodes.items())

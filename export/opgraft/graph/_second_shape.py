@@ -27,7 +27,7 @@ def _expressions(captured: Captured) -> list[list[Any]]:
         if spec.kind == InputKind.USER_INPUT
     ]
     shapes = [
-        v.shape if isinstance(v, torch.Tensor) else [v] * isinstance(v, torch.SymInt)
+        v.shape if isinstance(v, torch.Tensor) else [v] if isinstance(v, torch.SymInt) else []
         for v in values
     ]
     return [[d.node.expr if isinstance(d, torch.SymInt) else d for d in shape] for shape in shapes]

@@ -73,8 +73,24 @@ def call_root_norm(
 class BatchNorm(_BatchNorm):
     """Batch norm for any rank from 2, with an optional fused residual and activation.
 
-    Its arguments and state are those of `torch.nn.BatchNorm2d`. With `mode="per_activation"`,
-    `num_features` is the shape of one sample.
+    It loads the state of `torch.nn.BatchNorm2d`. Call it with an input, and optionally a residual.
+
+    Args:
+        num_features: The number of channels, or with `mode="per_activation"` the shape of one
+            sample.
+        eps: Added to the variance.
+        momentum: How far the running statistics move, or None for a cumulative average.
+        affine: Whether it has a weight and a bias.
+        track_running_stats: Whether it keeps running statistics.
+        device: Where its parameters are.
+        dtype: The dtype of its parameters.
+        mode: "spatial" or "per_activation".
+        activation: "relu", "relu6", "silu" or None.
+
+    Example:
+        >>> x = torch.randn(2, 8, 4, 4)
+        >>> nn.BatchNorm(8, activation="relu")(x, residual=x).min().item()
+        0.0
     """
 
     def __init__(
@@ -131,10 +147,25 @@ class BatchNorm(_BatchNorm):
 
 
 class SyncBatchNorm(BatchNorm):
-    """`BatchNorm` whose training statistics are those of the whole process group.
+    """A `BatchNorm` whose training statistics are those of a whole process group.
 
-    Ranks are weighted by their number of elements. mmcv's `stats_mode="N"` weights them by their
-    number of samples, and `"default"` weights all that have data alike.
+    Args:
+        num_features: As for `BatchNorm`.
+        eps: As for `BatchNorm`.
+        momentum: As for `BatchNorm`.
+        affine: As for `BatchNorm`.
+        track_running_stats: As for `BatchNorm`.
+        process_group: The ranks that share statistics. By default these are all of them.
+        device: As for `BatchNorm`.
+        dtype: As for `BatchNorm`.
+        stats_mode: None weights each rank by its number of elements. mmcv's "N" weights it by its
+            number of samples, and "default" weights all that have data alike.
+        mode: As for `BatchNorm`.
+        activation: As for `BatchNorm`.
+
+    Example:
+        >>> nn.SyncBatchNorm(8)(torch.randn(2, 8, 4, 4)).shape
+        torch.Size([2, 8, 4, 4])
     """
 
     def __init__(

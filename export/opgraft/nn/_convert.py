@@ -33,10 +33,23 @@ def _converted(path: str, norm: Any, process_group: Any, stats_mode: str | None)
 def convert_sync_batchnorm(
     module: Module, process_group: Any = None, *, stats_mode: str | None = None
 ) -> Module:
-    """Replaces each batch norm in `module`, torch's or ours, by a `SyncBatchNorm`, in place.
+    """Replaces each batch norm of a model, torch's or ours, by a `SyncBatchNorm`, in place.
 
     The new modules hold the old parameters and buffers, so optimisers and checkpoints still fit.
-    Gives `module`, or its replacement if it is itself a norm. On an error nothing has been changed.
+    After an error, nothing has been changed.
+
+    Args:
+        module: The model.
+        process_group: As for `SyncBatchNorm`.
+        stats_mode: As for `SyncBatchNorm`.
+
+    Returns:
+        `module`, or its replacement if it is itself a norm.
+
+    Example:
+        >>> model = nn.convert_sync_batchnorm(torch.nn.Sequential(torch.nn.BatchNorm2d(8)))
+        >>> isinstance(model[0], nn.SyncBatchNorm)
+        True
     """
     replacements: dict[Module, Module] = {
         norm: _converted(path, norm, process_group, stats_mode)

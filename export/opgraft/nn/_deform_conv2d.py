@@ -8,7 +8,25 @@ from .._torch.arguments import IntPair
 
 
 class DeformConv2d(nn.Conv2d):
-    """torchvision's `DeformConv2d`, with the same state. A mask makes it modulated."""
+    """A deformable convolution with the state of torchvision's `DeformConv2d`.
+
+    Call it with an input, an offset and optionally a mask, as `ops.deform_conv2d` takes them.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: As for `Conv2d`.
+        stride: As for `Conv2d`.
+        padding: As for `Conv2d`.
+        dilation: As for `Conv2d`.
+        groups: As for `Conv2d`.
+        bias: Whether it has a bias.
+
+    Example:
+        >>> layer = nn.DeformConv2d(4, 2, 3, padding=1)
+        >>> layer(torch.randn(1, 4, 6, 8), torch.randn(1, 18, 6, 8)).shape
+        torch.Size([1, 2, 6, 8])
+    """
 
     def __init__(
         self,
@@ -30,7 +48,25 @@ class DeformConv2d(nn.Conv2d):
 
 
 class DeformConv2dPack(DeformConv2d):
-    """Predicts its own offsets, which start at zero. It loads the state of mmcv's module."""
+    """A deformable convolution that predicts its own offsets, which start at zero.
+
+    It loads the state of mmcv's module.
+
+    Args:
+        in_channels: The number of input channels.
+        out_channels: The number of output channels.
+        kernel_size: As for `Conv2d`.
+        stride: As for `Conv2d`.
+        padding: As for `Conv2d`.
+        dilation: As for `Conv2d`.
+        groups: As for `Conv2d`.
+        deform_groups: The number of groups of channels, each of which has its own offsets.
+        bias: Whether it has a bias. As in mmcv, only the modulated module has one by default.
+
+    Example:
+        >>> nn.DeformConv2dPack(4, 2, 3, padding=1)(torch.randn(1, 4, 6, 8)).shape
+        torch.Size([1, 2, 6, 8])
+    """
 
     _PLANES_PER_TAP = 2
 
@@ -60,7 +96,14 @@ class DeformConv2dPack(DeformConv2d):
 
 
 class ModulatedDeformConv2dPack(DeformConv2dPack):
-    """Also predicts its mask, as the sigmoid of the last third of `conv_offset`'s channels."""
+    """A `DeformConv2dPack` that also predicts a mask. It takes the same arguments.
+
+    The mask is the sigmoid of the last third of `conv_offset`'s channels.
+
+    Example:
+        >>> nn.ModulatedDeformConv2dPack(4, 2, 3).conv_offset.out_channels
+        27
+    """
 
     _PLANES_PER_TAP = 3
 

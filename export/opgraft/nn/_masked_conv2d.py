@@ -29,7 +29,16 @@ def padded_masked_conv2d(
 
 
 class MaskedConv2d(nn.Conv2d):
-    """A `Conv2d` that, given a mask [N or 1, Ho, Wo], computes only the outputs where it is > 0."""
+    """A `Conv2d` that computes only the outputs where a mask is above 0.
+
+    It takes the arguments of `Conv2d`. Call it with an input and a mask of shape [N, Ho, Wo] or
+    [1, Ho, Wo]. Without a mask it is an ordinary convolution.
+
+    Example:
+        >>> x = torch.randn(1, 16, 32, 48)
+        >>> nn.MaskedConv2d(16, 4, 3, padding=1)(x, mask=x[:, 0] > 1).shape
+        torch.Size([1, 4, 32, 48])
+    """
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:

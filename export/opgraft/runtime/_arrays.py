@@ -26,8 +26,11 @@ class DeviceArray:
     """
 
     pointer: int
+    """The address of its first element."""
     shape: tuple[int, ...]
+    """Its dimensions."""
     dtype: np.dtype[Any]
+    """NumPy's dtype for it."""
     _gpu: _cuda.Gpu = field(repr=False)
     _owner: object = field(repr=False)
     _stream: int | None = field(default=None, repr=False)  # where it may still be being written

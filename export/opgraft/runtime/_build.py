@@ -46,13 +46,22 @@ _log = logging.getLogger("opgraft")
 
 @dataclass(frozen=True)
 class BuildReport:
+    """What `build_engine` did."""
+
     path: Path
+    """The engine."""
     backend: str
+    """Which builder made it: "tensorrt" or "tensorrt_rtx"."""
     version: str
+    """That builder's version."""
     nodes: list[Placement]
+    """How each of our nodes was built."""
     size: int
+    """The engine's size in bytes."""
     seconds: float
+    """How long the build took."""
     notes: list[str]
+    """What could not be done or checked, and other things to know."""
     error: float | None = None
     """The engine's relative L2 error against the ONNX file, if it was run and has one."""
     tolerance: float | None = None
@@ -159,22 +168,33 @@ def build_engine(
     verify: bool | None = None,
     libraries: Libraries = (),
 ) -> BuildReport:
-    """Builds an engine from an ONNX file, in the file's own precision.
+    """Builds a TensorRT engine from an ONNX file, in the file's own precision.
 
-    `shapes` maps each dynamic input to its (min, opt, max) shapes, by default the export's example.
-    For an input whose values set a shape, such as the `k` of TopK, it gives those values instead.
+    Args:
+        onnx_path: The ONNX file to read.
+        path: The engine to write.
+        shapes: Each dynamic input's smallest, usual and largest shapes. The default is the export's
+            example. For an input whose values set a shape, such as the `k` of TopK, give those
+            values instead.
+        backend: "tensorrt", which can use our plugins, "tensorrt_rtx", which uses the nodes' bodies
+            and needs no GPU to build, or "auto".
+        kernels: As for `load`.
+        timing_cache: A file that TensorRT reads if it exists, and then writes.
+        tf32: False asks for true fp32 products.
+        compute_capabilities: The GPUs that TensorRT-RTX builds for, such as ["7.5", "8.9"]. The
+            default covers the local GPU.
+        verify: By default the engine is run against the file where it can run, and a mismatch is
+            logged as a warning. With True, a mismatch or a check that cannot be made is an error,
+            and nothing is written. False skips the check.
+        libraries: TensorRT plugins for the builder, and ONNX Runtime libraries for the check.
 
-    `backend` is "tensorrt", which can use our plugins, "tensorrt_rtx", which uses the bodies and
-    needs no GPU to build, or "auto". TensorRT reads `timing_cache` if it exists, and writes it.
-    TensorRT-RTX builds for `compute_capabilities`, such as ["7.5", "8.9"], and by default covers
-    the local GPU. `tf32=False` asks for true fp32 products.
+    Returns:
+        A report, which prints as a summary.
 
-    Where the engine can run, it is run against the ONNX file, and a mismatch is logged as a
-    warning. With `verify=True` a mismatch raises `VerificationError`, a check that cannot be made
-    is an error too, and nothing is written. `verify=False` skips the check.
-
-    `libraries` are as for `load`: TensorRT plugins for the builder, and ONNX Runtime libraries for
-    the check.
+    Example:
+        >>> report = opgraft.build_engine("model.onnx", "model.engine")
+        >>> report.path.name, report.mismatch
+        ('model.engine', None)
     """
     started = time.perf_counter()
     source, target = require_file(onnx_path), Path(path)

@@ -28,7 +28,19 @@ def _tint(canvas: Image.Image, where: NDArray[Any], label: int) -> None:
 
 
 def draw_results(results: PictureResults) -> Image.Image:
-    """A copy of the picture with its boxes, names, masks and keypoints, or its label map."""
+    """Draws boxes, names, masks and keypoints, or a segmenter's label map.
+
+    Args:
+        results: What `run_picture` gave.
+
+    Returns:
+        A copy of the picture with the results on it.
+
+    Example:
+        >>> found = runtime.run_picture(opgraft.load("detector.onnx"), "photo.jpg")
+        >>> runtime.draw_results(found).size == found.picture.size
+        True
+    """
     canvas = results.picture.convert("RGB")
     if results.label_map is not None:
         for label in np.unique(results.label_map).tolist():

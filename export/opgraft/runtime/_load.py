@@ -42,18 +42,27 @@ def load(
     libraries: Libraries = (),
     cuda_graph: bool = False,
 ) -> Runner:
-    """Opens an .onnx file in ONNX Runtime, or an .engine in the TensorRT that built it.
+    """Opens an ONNX file in ONNX Runtime, or an engine in the TensorRT that built it.
 
-    `device` is "auto", "cpu", "cuda" or "cuda:N". The rest apply to ONNX files, as an engine fixes
-    them when it is built. `kernels` is "auto" for the faster of kernel and body at each node, "all"
-    or "none". `threads` limits the CPU threads. `tf32=False` asks for true fp32 products on a GPU.
+    Args:
+        path: An .onnx or .engine file.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        kernels: For an ONNX file, "all" runs our kernels, "none" runs the nodes' bodies, and "auto"
+            takes the faster at each node.
+        threads: The most CPU threads that ONNX Runtime uses.
+        tf32: For an ONNX file, False asks for true fp32 products on a GPU.
+        libraries: Other people's ONNX Runtime libraries or TensorRT plugins. A library is code, so
+            none is loaded unless it is named here or belongs to an installed extension.
+        cuda_graph: Whether to capture a CUDA graph for each of the first 32 sets of input shapes,
+            and then replay it. That needs a GPU, and a model in which no shape depends on the data.
 
-    `libraries` are the paths of other people's ONNX Runtime libraries or TensorRT plugins, for
-    nodes that are not ours. A library is code, so none is loaded unless it is named here or belongs
-    to an installed extension.
+    Returns:
+        A `Runner`.
 
-    `cuda_graph=True` captures a CUDA graph for each of the first 32 sets of input shapes, and then
-    replays it. That needs a GPU, and a model in which no shape depends on the data.
+    Example:
+        >>> runner = opgraft.load("model.onnx", device="cpu")
+        >>> [each.name for each in runner.inputs], runner.device
+        (['x'], 'cpu')
     """
     file, named = require_file(path), checked_libraries(libraries)
     require_choice("kernels", kernels, KERNELS)

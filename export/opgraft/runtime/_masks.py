@@ -18,10 +18,20 @@ def _weights(start: float, end: float, cells: int, pixels: int) -> NDArray[Any]:
 def paste_masks(
     masks: ArrayLike, boxes: ArrayLike, size: tuple[int, int], threshold: float = 0.5
 ) -> NDArray[np.bool_]:
-    """Stretches each mask over its box, and gives [K, height, width] booleans.
+    """Stretches each of one image's masks over its box.
 
-    `masks` is one image's [K, h, w] probabilities, `boxes` is [K, 4] as (x1, y1, x2, y2), and
-    `size` is the picture's height and width. An empty box, as in an unused slot, gives no pixels.
+    Args:
+        masks: [K, h, w] probabilities.
+        boxes: [K, 4], as (x1, y1, x2, y2). An empty box, as in an unused slot, gives no pixels.
+        size: The picture's height and width.
+        threshold: The probability from which a pixel belongs to its mask.
+
+    Returns:
+        [K, height, width] booleans.
+
+    Example:
+        >>> opgraft.paste_masks(np.ones((1, 28, 28)), [[1, 0, 3, 1]], (1, 4))
+        array([[[False,  True,  True, False]]])
     """
     cells, corners = np.asarray(masks, np.float64), np.asarray(boxes, np.float64)
     if cells.ndim != 3 or corners.shape != (len(cells), 4):

@@ -21,7 +21,9 @@ class PictureResults:
     """What a model finds in one picture, in that picture's pixels."""
 
     picture: Image.Image
+    """The picture, upright and in RGB."""
     class_names: Sequence[str]
+    """The name of each label, if the file has them."""
     outputs: Mapping[str, NDArray[Any]]
     """The model's own outputs, unchanged."""
     boxes: NDArray[Any] = field(default_factory=lambda: np.zeros((0, 4)))
@@ -29,7 +31,9 @@ class PictureResults:
     corners: NDArray[Any] = field(default_factory=lambda: np.zeros((0, 4, 2)))
     """[N, 4, 2], not clipped."""
     scores: NDArray[Any] = field(default_factory=lambda: np.zeros(0))
+    """[N], falling."""
     labels: NDArray[Any] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """[N]."""
     masks: NDArray[Any] | None = None
     """At the head's size. `mask` pastes one."""
     keypoints: NDArray[Any] | None = None

@@ -31,7 +31,18 @@ def as_viewed(picture: Image.Image) -> Image.Image:
 
 
 def read_picture(path: PathLike) -> Image.Image:
-    """A JPEG or PNG as a viewer shows it: 8-bit RGB, turned as its EXIF says, and on white."""
+    """Reads a picture as a viewer shows it.
+
+    Args:
+        path: A JPEG or PNG file.
+
+    Returns:
+        An 8-bit RGB image. It is turned as its EXIF says, and transparent parts are white.
+
+    Example:
+        >>> runtime.read_picture("photo.jpg").mode
+        'RGB'
+    """
     with require_file(path).open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of odd EXIF entries, and of sizes that are allowed
         try:
@@ -60,7 +71,22 @@ def normalized(pixels: NDArray[Any], preparation: Preparation) -> NDArray[np.flo
 
 
 def prepare_picture(picture: Image.Image, preparation: Preparation, size: Size) -> Prepared:
-    """Resizes, pads and normalises a picture. `size` is the input's height and width."""
+    """Resizes, pads and normalises a picture.
+
+    Args:
+        picture: What `read_picture` gave.
+        preparation: What `preparation_in` gave.
+        size: The height and width of the model's input.
+
+    Returns:
+        An object whose `array` is float32 [3, height, width], and whose `filled` is the height and
+        width that the picture takes up, from the top left.
+
+    Example:
+        >>> picture = runtime.read_picture("photo.jpg")
+        >>> runtime.prepare_picture(picture, runtime.Preparation(), (320, 320)).array.shape
+        (3, 320, 320)
+    """
     height, width = size
     if min(size) < 1:
         raise InputError(f"expected a height and width of at least 1, got {height}x{width}")

@@ -23,9 +23,13 @@ class Placement:
     """How one node runs: as a "kernel", a "plugin", its "body", or a kernel on the "cpu"."""
 
     name: str
+    """The node's name."""
     op_type: str
+    """The node's type."""
     runs_as: str
+    """One of those four words."""
     reason: str = ""
+    """Why, if it does not run as our kernel or plugin."""
 
     def __str__(self) -> str:
         return (

@@ -77,10 +77,22 @@ def run_picture(
     score_threshold: float = 0.0,
     size: Size | None = None,
 ) -> PictureResults:
-    """Prepares a picture, runs the model, and gives the results in that picture's pixels.
+    """Prepares a picture, and runs a detector or a segmenter on it.
 
-    `picture` is a JPEG or PNG file, or a Pillow image. `size` is the height and width to run a
-    dynamic model at. By default it is that of the export's example, or an engine's usual one.
+    Args:
+        runner: A loaded model that records how a picture is prepared.
+        picture: A JPEG or PNG file, or a Pillow image.
+        score_threshold: The least score of a detection.
+        size: The height and width to run a dynamic model at. The default is the size of the
+            export's example, or an engine's usual size.
+
+    Returns:
+        The results, in the picture's own pixels.
+
+    Example:
+        >>> found = runtime.run_picture(opgraft.load("detector.onnx"), "photo.jpg")
+        >>> found.name(found.labels[0])
+        'cup'
     """
     if not 0 <= score_threshold <= 1:
         raise InputError(f"expected a score threshold from 0 to 1, got {score_threshold}")

@@ -28,7 +28,18 @@ Inputs = Sequence[Any]  # tensors, with None for an absent one and a list's item
 
 
 def randn(*shape: int) -> Tensor:
-    """Normal numbers in float64, which each back end gets in its own dtype."""
+    """Makes an input for a case.
+
+    Args:
+        shape: Its sizes.
+
+    Returns:
+        Normal numbers in float64, which each back end gets in its own dtype.
+
+    Example:
+        >>> testing.randn(2, 3).dtype
+        torch.float64
+    """
     return torch.randn(shape, dtype=torch.float64)
 
 
@@ -47,9 +58,18 @@ def to_torch(array: NDArray[Any]) -> Tensor:
 
 
 def assert_close(got: Any, want: Any, tolerance: float | None = None) -> None:
-    """By the relative L2 error, whose limit is by default that for `got`'s dtype.
+    """Asserts that a result is right, by its relative L2 error.
 
     NaN and infinity have to be where `want` has them, and nowhere else.
+
+    Args:
+        got: The result.
+        want: The reference.
+        tolerance: The error allowed. The default is the one for `got`'s dtype.
+
+    Example:
+        >>> want = testing.randn(100)
+        >>> testing.assert_close(want.half(), want)
     """
     if tolerance is None:
         tolerance = TOLERANCES.get(dtype_name(got.dtype), 0)
@@ -71,9 +91,18 @@ def expect(holds: Any, otherwise: str) -> None:
 
 
 def gradients_of(function: Callable[..., Tensor]) -> Callable[..., Any]:
-    """The reference for a backward operator, from the forward one's.
+    """Makes the reference of a backward operator from that of the forward one.
 
-    It takes the inputs and then the output's gradient, and gives those of the floating inputs.
+    Args:
+        function: The forward reference.
+
+    Returns:
+        A function that takes the inputs and then the output's gradient, and gives the gradients of
+        the floating inputs.
+
+    Example:
+        >>> testing.gradients_of(torch.square)(torch.tensor([3.0]), torch.ones(1))
+        (tensor([6.]),)
     """
 
     def reference(*inputs: Tensor, **attrs: Any) -> tuple[Tensor, ...]:
@@ -88,14 +117,20 @@ def gradients_of(function: Callable[..., Tensor]) -> Callable[..., Any]:
 
 @dataclass
 class Operator:
-    """One operator's cases.
+    """One operator's test cases. Add to it with `case` and `bad`, and then pass it to `checks`.
 
-    `reference` is plain PyTorch, over the descriptor's inputs and attributes. By default it is the
-    operator's own, from its reference.py. `axes` has a string for each input, with a letter for
-    each axis that is to be dynamic and a dot for the others; axes with one letter have one size. It
-    may also be a function from the shapes and the attributes to those strings. `defaults` are
-    attributes for every case. With `exact`, results may not differ from the reference's at all.
-    `no_gradient` names real inputs that get none, such as boxes.
+    Args:
+        name: The operator's name in its descriptor.
+        reference: The operator in plain PyTorch, over the descriptor's inputs and attributes. By
+            default it is the operator's own, from its reference.py.
+        axes: A string for each input, with a letter for each axis that is to be dynamic and a dot
+            for the others. Axes with one letter have one size. It may also be a function from the
+            shapes and the attributes to those strings.
+        defaults: Attributes for every case.
+        exact: Whether results must equal the reference's exactly.
+        differentiable: Whether its gradients are checked, if it is an ONNX node.
+        package: The extension that has it.
+        no_gradient: The names of real inputs that get no gradient, such as boxes.
     """
 
     name: str
@@ -103,7 +138,7 @@ class Operator:
     axes: Sequence[str] | Callable[..., Sequence[str]] = ()
     defaults: dict[str, Any] = field(default_factory=dict)
     exact: bool = False
-    differentiable: bool = True  # if it is an ONNX node
+    differentiable: bool = True
     package: str = PACKAGE
     no_gradient: Sequence[str] = ()
     cases: list["Case"] = field(default_factory=list, init=False)
@@ -116,14 +151,25 @@ class Operator:
     def case(
         self, name: str, make: Callable[[], Inputs], /, *, kernels_only: bool = False, **attrs: Any
     ) -> None:
-        """`make` gives the inputs, from a seeded generator. Reals should be float64.
+        """Adds a case that has to give the reference's result.
 
-        `kernels_only` marks behaviour that the body does not promise.
+        Args:
+            name: What the case's checks are called.
+            make: Gives the inputs, from a seeded generator. Real ones should be float64.
+            kernels_only: Marks behaviour that the node's body does not promise.
+            attrs: The operator's attributes.
         """
         self.cases.append(Case(self, name, make, self.defaults | attrs, kernels_only))
 
     def bad(self, name: str, make: Callable[[], Inputs], message: str, /, **attrs: Any) -> None:
-        """Inputs that have to be refused, with an error that matches the pattern `message`."""
+        """Adds a case that has to be refused.
+
+        Args:
+            name: What the case's check is called.
+            make: Gives the inputs.
+            message: A pattern that the error has to match.
+            attrs: The operator's attributes.
+        """
         self.bad_cases.append(Case(self, name, make, self.defaults | attrs, message=message))
 
 

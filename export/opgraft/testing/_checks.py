@@ -124,9 +124,22 @@ def _checks_of(operator: Operator) -> Iterator[Check]:
 
 
 def checks(*operators: Operator) -> list[Check]:
-    """Each case on every back end and in every dtype, its gradients, and each refusal.
+    """Lists the checks of some operators, for `pytest.mark.parametrize`.
 
-    An operator's first case is also compiled, run under autocast and exported, so it should be an
+    Each case runs on every back end and in every dtype, and its gradients are compared. An
+    operator's first case is also compiled, run under autocast and exported, so it should be an
     ordinary one. With no GPU, CUDA kernels run on the simulator, in a second process.
+
+    Args:
+        operators: The operators, with their cases.
+
+    Returns:
+        The checks. Each is called with no arguments, and prints as its name.
+
+    Example:
+        >>> operator = testing.Operator("tin_shift", reference=lambda input, shift: input)
+        >>> operator.case("still", lambda: [testing.randn(1, 2, 4, 3), torch.zeros(1, 2).long()])
+        >>> first, *others = testing.checks(operator)
+        >>> first()
     """
     return [check for operator in operators for check in _checks_of(operator)]

@@ -46,6 +46,8 @@ class _Settings(ctypes.Structure):
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel."""
+
     kernel: str
     blocks: int
     on_default_stream: bool
@@ -53,6 +55,8 @@ class Launch(NamedTuple):
 
 @dataclass
 class Record:
+    """What the simulator did while `watching` was in force."""
+
     calls: Counter[str] = field(default_factory=Counter)
     launches: list[Launch] = field(default_factory=list)
     instructions: Counter[str] = field(default_factory=Counter)  # by opcode, for each warp

@@ -92,11 +92,31 @@ def batch_norm(
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """`activation(norm(input) + residual)`, as `torch.nn.functional.batch_norm` takes it.
+    """Computes `activation(norm(input) + residual)` in one pass over the data.
 
-    In training, or without running statistics, the batch's own are used. In training, running
-    statistics move towards them in place, by `momentum`. `mode` is "spatial" or "per_activation",
-    and `activation` is "relu", "relu6" or "silu".
+    The leading arguments are those of `torch.nn.functional.batch_norm`.
+
+    Args:
+        input: [N, C, ...], of any rank from 2.
+        running_mean: [C]. With None for both running statistics, the batch's own are used.
+        running_var: [C].
+        weight: [C], or None for ones.
+        bias: [C], or None for zeros.
+        training: Whether to use the batch's statistics, and to move the running ones towards them
+            in place.
+        momentum: How far the running statistics move, from 0 to 1.
+        eps: Added to the variance.
+        mode: "spatial", or "per_activation" for statistics of shape `input.shape[1:]`.
+        residual: A tensor like `input`, which is added after the norm.
+        activation: "relu", "relu6", "silu" or None.
+
+    Returns:
+        A tensor like `input`.
+
+    Example:
+        >>> x, mean, var = torch.tensor([[3.0, -1.0]]), torch.ones(2), torch.full((2,), 4.0)
+        >>> ops.batch_norm(x, mean, var, eps=0, activation="relu")
+        tensor([[1., 0.]])
     """
     return across_ranks(
         None,
@@ -123,7 +143,23 @@ def batch_norm_forward(
     eps: float = 1e-5,
     mode: str = "spatial",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Normalises by the batch. Gives the output, the mean, and invstd = 1 / sqrt(var + eps)."""
+    """Normalises by the batch's statistics, and returns those too.
+
+    Args:
+        input: [N, C, ...].
+        weight: [C], or None for ones.
+        bias: [C], or None for zeros.
+        eps: Added to the variance.
+        mode: "spatial", or "per_activation" for statistics of shape `input.shape[1:]`.
+
+    Returns:
+        The output, the mean, and `invstd`, which is `1 / sqrt(var + eps)`.
+
+    Example:
+        >>> output, mean, invstd = ops.batch_norm_forward(torch.tensor([[1.0], [5.0]]))
+        >>> mean, invstd
+        (tensor([3.]), tensor([0.5000]))
+    """
     layout = Layout.of(input, mode)
     output, mean, invstd, *_ = by_batch(input, None, weight, bias, eps, layout)
     return output, layout.statistic(mean), layout.statistic(invstd)
@@ -140,9 +176,25 @@ def batch_norm_backward(
     eps: float = 1e-5,
     mode: str = "spatial",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `batch_norm_forward`'s input, weight and bias.
+    """Computes the gradients of `batch_norm_forward`, for code that does not use autograd.
 
-    Without `mean` and `invstd` they are worked out again, and only then is `eps` used.
+    Args:
+        grad_output: The gradient of the output.
+        input: The forward pass's input.
+        weight: The forward pass's weight.
+        mean: The saved mean. Without it and `invstd`, both are worked out again.
+        invstd: The saved `1 / sqrt(var + eps)`.
+        eps: Used only if the statistics are worked out again.
+        mode: As in the forward pass.
+
+    Returns:
+        The gradients of the input, the weight and the bias.
+
+    Example:
+        >>> x = torch.randn(4, 2)
+        >>> grad_input, grad_weight, grad_bias = ops.batch_norm_backward(torch.ones(4, 2), x)
+        >>> grad_bias
+        tensor([4., 4.])
     """
     layout = Layout.of(input, mode)
     _require_pair("mean and invstd", mean, invstd)

@@ -170,7 +170,9 @@ def _fuse(graph: Graph, affine: Affine, beside_convolution: bool, fused: set[Nod
         operator.default, *inputs, 0.0, 0, int(affine.axis != 1), activation
     )
     fused.update(users(affine.result))
-    parts = ["its residual"] * bool(residual) + ["its activation"] * bool(activation)
+    parts = [
+        name for name, part in (("its residual", residual), ("its activation", activation)) if part
+    ]
     graph.replace(last, new, f"fused with {' and '.join(parts)}", norm)
 
 

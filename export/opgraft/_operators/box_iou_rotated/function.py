@@ -15,9 +15,23 @@ def box_iou_rotated(
     aligned: bool = False,
     clockwise: bool = True,
 ) -> Tensor:
-    """The overlap of boxes (cx, cy, w, h, radians): [N, M], or [N] if `aligned`, as in mmcv.
+    """Computes the overlap of rotated boxes. The signature is mmcv's, and there is no gradient.
 
-    Mode "iof" divides by the first box's area, and not by the union. There is no gradient.
+    Args:
+        bboxes1: [N, 5], as (cx, cy, w, h, radians).
+        bboxes2: [M, 5].
+        mode: "iou" divides the intersection by the union, and "iof" by the first box's area.
+        aligned: Whether to compare each box only with the one at the same index.
+        clockwise: Whether a positive angle turns the x axis towards the y axis.
+
+    Returns:
+        [N, M] overlaps from 0 to 1, or [N] if `aligned`.
+
+    Example:
+        >>> square = torch.tensor([[0.0, 0, 2, 2, 0]])
+        >>> turned = torch.tensor([[0.0, 0, 2, 2, torch.pi / 4]])
+        >>> ops.box_iou_rotated(square, turned)
+        tensor([[0.7071]])
     """
     if mode not in ("iou", "iof"):
         raise ValueError(f"box_iou_rotated: expected mode to be 'iou' or 'iof', got {mode!r}")

@@ -29,11 +29,24 @@ _reassemble = define(__name__, "carafe", _backward, saves=["features", "masks"])
 def carafe(
     features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> Tensor:
-    """Content-aware upsampling of [N, C, H, W] features. The signature is mmcv's.
+    """Enlarges features with separate weights for each output pixel. The signature is mmcv's.
 
-    `masks` is [N, group_size * kernel_size ** 2, H * scale_factor, W * scale_factor]. It has each
-    output pixel's weights for the input pixels around it, for each of `group_size` runs of
-    channels. It is computed in the features' dtype.
+    Args:
+        features: [N, C, H, W].
+        masks: [N, group_size * kernel_size ** 2, H * scale_factor, W * scale_factor]. It holds each
+            output pixel's weights for the input pixels around it, and is converted to the features'
+            dtype.
+        kernel_size: The side of the square of input pixels that an output pixel reads.
+        group_size: The number of groups of channels, each of which has its own weights.
+        scale_factor: How many times higher and wider the result is.
+
+    Returns:
+        [N, C, H * scale_factor, W * scale_factor].
+
+    Example:
+        >>> masks = torch.randn(1, 25, 12, 16).softmax(1)
+        >>> ops.carafe(torch.randn(1, 4, 6, 8), masks, 5, 1, 2).shape
+        torch.Size([1, 4, 12, 16])
     """
     last = features.dim() == 4 and runs_channels_last(features)
     output = _reassemble(

@@ -76,10 +76,27 @@ def deform_conv2d(
     dilation: IntPair = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Deformable convolution, modulated if there is a `mask`. The signature is torchvision's.
+    """Computes a deformable convolution. The signature is torchvision's.
 
-    `offset` is [N, G * kh * kw * 2, Ho, Wo], with dy before dx, and `mask` is
-    [N, G * kh * kw, Ho, Wo]. The shapes give G and the number of weight groups.
+    The shapes give G, which is the number of offset groups, and the number of weight groups.
+
+    Args:
+        input: [N, C, H, W].
+        offset: [N, G * kh * kw * 2, Ho, Wo]. It says how far each tap moves, with dy before dx.
+        weight: [O, C / groups, kh, kw].
+        bias: [O], or None.
+        stride: As for `conv2d`.
+        padding: As for `conv2d`.
+        dilation: As for `conv2d`.
+        mask: [N, G * kh * kw, Ho, Wo], which scales each tap and makes the convolution modulated.
+
+    Returns:
+        [N, O, Ho, Wo].
+
+    Example:
+        >>> x, weight = torch.randn(1, 4, 6, 8), torch.randn(2, 4, 3, 3)
+        >>> ops.deform_conv2d(x, torch.randn(1, 18, 6, 8), weight, padding=1).shape
+        torch.Size([1, 2, 6, 8])
     """
     for name, tensor in (("input", input), ("offset", offset), ("weight", weight)):
         if tensor.dim() != 4:

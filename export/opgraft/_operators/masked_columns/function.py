@@ -46,7 +46,23 @@ _col2im = define(__name__, "masked_col2im", _col2im_backward, saves=["rows", "co
 def masked_im2col(
     input: Tensor, rows: Tensor, cols: Tensor, kernel_size: IntPair, *, padding: IntPair = 0
 ) -> Tensor:
-    """The patches of `input` [1, C, H, W] at K output positions, as columns [C * kh * kw, K]."""
+    """Gathers the patches that a convolution reads at given output positions.
+
+    Args:
+        input: [1, C, H, W].
+        rows: [K], the row of each position.
+        cols: [K], the column of each position.
+        kernel_size: The height and width of a patch.
+        padding: As for `conv2d`.
+
+    Returns:
+        [C * kh * kw, K], with one column for each position.
+
+    Example:
+        >>> x = torch.arange(4.0).view(1, 1, 1, 4)
+        >>> ops.masked_im2col(x, torch.tensor([0]), torch.tensor([1]), (1, 3)).T
+        tensor([[1., 2., 3.]])
+    """
     kernel = pair("masked_im2col", "kernel_size", kernel_size)
     pads = pair("masked_im2col", "padding", padding)
     columns: Tensor = _im2col(input, rows, cols, kernel_shape=kernel, padding=pads)
@@ -55,7 +71,21 @@ def masked_im2col(
 
 @fx_leaf
 def masked_col2im(columns: Tensor, rows: Tensor, cols: Tensor, size: IntPair) -> Tensor:
-    """An image [1, C, *size] of zeros, with `columns` [C, K] placed at K positions."""
+    """Places columns at given positions of an image of zeros.
+
+    Args:
+        columns: [C, K].
+        rows: [K], the row of each position.
+        cols: [K], the column of each position.
+        size: The image's height and width.
+
+    Returns:
+        [1, C, *size].
+
+    Example:
+        >>> ops.masked_col2im(torch.tensor([[7.0]]), torch.tensor([0]), torch.tensor([2]), (1, 3))
+        tensor([[[[0., 0., 7.]]]])
+    """
     shape = pair("masked_col2im", "size", size)
     if any(type(extent) is int and extent < 0 for extent in shape):
         raise ValueError(f"masked_col2im: expected size to be at least 0, got {size}")

@@ -72,9 +72,26 @@ def masked_conv2d(
     dilation: IntPair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`conv2d` where `mask > 0`, and exactly 0 elsewhere.
+    """Computes `conv2d` only where a mask is above 0.
 
-    `mask` has the output's size, [N, Ho, Wo] or [1, Ho, Wo], and may be bool, integer or floating.
+    Args:
+        input: [N, C, H, W].
+        mask: [N, Ho, Wo] or [1, Ho, Wo], which is the output's size. It may be bool, integer or
+            floating.
+        weight: [O, C / groups, kh, kw].
+        bias: [O], or None.
+        stride: As for `conv2d`.
+        padding: As for `conv2d`, including "same" and "valid".
+        dilation: As for `conv2d`.
+        groups: As for `conv2d`.
+
+    Returns:
+        [N, O, Ho, Wo], which is exactly 0 where the mask is not above 0.
+
+    Example:
+        >>> x, weight = torch.ones(1, 1, 1, 3), torch.full((1, 1, 1, 1), 2.0)
+        >>> ops.masked_conv2d(x, torch.tensor([[[True, False, True]]]), weight)
+        tensor([[[[2., 0., 2.]]]])
     """
     if mask.dtype not in (torch.bool, torch.int32):
         mask = mask > 0

@@ -49,15 +49,28 @@ def ms_deform_attn(
     *,
     points: Sequence[int] | None = None,
 ) -> Tensor:
-    """Multi-scale deformable attention: [B, Q, heads * D] weighted sums of bilinear samples.
+    """Computes multi-scale deformable attention, as weighted sums of bilinear samples.
 
-    `value` is [B, S, heads, D], and holds L levels along S. `spatial_shapes` [L, 2] gives their
-    heights and widths, and `level_start_index` [L] their starts. `sampling_locations` is
-    [B, Q, heads, L, P, 2], as (x, y) from 0 to 1, and `attention_weights` is [B, Q, heads, L, P].
+    The signature is mmcv's, without `im2col_step`.
 
-    `points`, such as [3, 6, 3], gives each of up to 16 levels its own number of points. The
-    locations are then [B, Q, heads, K, 2] and the weights [B, Q, heads, K], where K is
-    `sum(points)` and runs through the levels in order.
+    Args:
+        value: [B, S, heads, D]. It holds the pixels of L levels, one level after another, along S.
+        spatial_shapes: [L, 2], the height and width of each level.
+        level_start_index: [L], where each level starts along S.
+        sampling_locations: [B, Q, heads, L, P, 2], as (x, y) from 0 to 1.
+        attention_weights: [B, Q, heads, L, P].
+        points: A number of points for each of up to 16 levels, such as [3, 6, 3]. The locations are
+            then [B, Q, heads, K, 2] and the weights [B, Q, heads, K], where K is `sum(points)` and
+            counts the levels' points in order.
+
+    Returns:
+        [B, Q, heads * D].
+
+    Example:
+        >>> shapes, starts = torch.tensor([[4, 6], [2, 3]]), torch.tensor([0, 24])
+        >>> locations, weights = torch.rand(1, 5, 8, 2, 4, 2), torch.rand(1, 5, 8, 2, 4)
+        >>> ops.ms_deform_attn(torch.randn(1, 30, 8, 32), shapes, starts, locations, weights).shape
+        torch.Size([1, 5, 256])
     """
     if {spatial_shapes.dtype, level_start_index.dtype} == {torch.int32, torch.int64}:
         spatial_shapes, level_start_index = spatial_shapes.long(), level_start_index.long()

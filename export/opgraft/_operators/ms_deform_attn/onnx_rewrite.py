@@ -65,7 +65,7 @@ def _way_back(
 ) -> tuple[list[ir.Value], list[Order]] | None:
     """The model's own moves from the sum to our order, and the axes that they end with."""
     layouts, chain = Layouts(new.shapes), list(new.old.outputs)
-    while names(moved := layouts.through(order, chain)) != names(ours):
+    while names(moved := layouts.order_after(order, chain)) != names(ours):
         users = readers(chain[-1])
         if len(users) != 1 or users[0] is None or users[0].graph is not new.old.graph:
             return None
@@ -120,5 +120,5 @@ def apply(new: Builder) -> str | None:
     new.replace(result, new.cast(attended, result.dtype or _FLOAT))
 
     count = points if found.samples == "k" else points[0] if points else "any number of"
-    detail = f"{levels} level{'s' * (levels > 1)} of {count} points in one node"
+    detail = f"{levels} {'levels' if levels > 1 else 'level'} of {count} points in one node"
     return detail if origins.found == 3 else f"{detail}, with transposes in front of it"

@@ -90,7 +90,7 @@ def _joined(
     """The order once the levels are joined along this axis."""
     orders = []
     for chain, (n, d, q, p) in zip(parts, sizes, strict=True):
-        groups = layouts.grouped(layouts.through(axes(n=n, d=d, q=q, p=p), chain), chain[-1])
+        groups = layouts.grouped(layouts.order_after(axes(n=n, d=d, q=q, p=p), chain), chain[-1])
         if groups is None:
             raise Miss(_REARRANGED)
         if "k" not in samples:
@@ -158,7 +158,7 @@ def find(shapes: Shapes, total: ir.Node) -> WeightedSum | None:
     points = [each[3] for each in sizes]
     kept, along = dict(zip("ndq", sizes[0], strict=False)), _sample_axes(points)
     order = _joined(layouts, parts, sizes, join.attributes.get_int("axis") if join else 0, along)
-    if (groups := layouts.grouped(layouts.through(order, chain), samples)) is None:
+    if (groups := layouts.grouped(layouts.order_after(order, chain), samples)) is None:
         raise Miss(_REARRANGED)
     return WeightedSum(
         [each.inputs[0] for each in samplers],

@@ -36,17 +36,34 @@ def multiclass_nms(
     score_factors: Tensor | None = None,
     class_agnostic: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """A detector's whole tail: the score threshold, top-k, NMS for each class, and the best few.
+    """Turns a detector's boxes and class scores into its final detections.
 
-    `scores` is [B, N, C]. `boxes` is [B, N, 4] if the classes share them, or else [B, N, C, 4];
-    rotated ones have 5 numbers, as for `nms_rotated`. The batch axis may be left out everywhere.
+    It applies a score threshold, a top-k and NMS, and keeps the best few. The batch axis may be
+    left out everywhere.
 
-    Each class of each box that scores above `score_threshold` is a candidate. Only the best `top_k`
-    go on: of each class with `top_k_per_class`, of each level with `level_sizes`, and otherwise of
-    the image. Their scores are then multiplied by `score_factors`, which is [B, N].
+    Args:
+        boxes: [B, N, 4] if the classes share them, or else [B, N, C, 4]. Rotated boxes have 5
+            numbers, as for `nms_rotated`.
+        scores: [B, N, C].
+        iou_threshold: A box is suppressed if its IoU with a kept box is above this.
+        max_output: The number of slots in each result.
+        score_threshold: Each class of each box that scores above this is a candidate.
+        top_k: How many of an image's best candidates go on to NMS.
+        top_k_per_class: Whether `top_k` holds for each class instead.
+        level_sizes: The number of boxes on each level, if `top_k` holds for each level instead.
+        score_factors: [B, N], by which the scores are multiplied after the top-k.
+        class_agnostic: Whether a box also suppresses those of other classes.
 
-    Gives the boxes, scores, labels and indices along N of `max_output` detections by falling
-    score, and their count. Unused slots hold zeros, and -1 as the label and the index.
+    Returns:
+        The detections' boxes, scores, labels and indices along N, by falling score, and their
+        count. Unused slots hold zeros, and -1 as the label and the index.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10]])
+        >>> scores = torch.tensor([[0.9, 0.0], [0.8, 0.7]])
+        >>> results = ops.multiclass_nms(boxes, scores, 0.5, 3, score_threshold=0.1)
+        >>> results[2:]  # the labels, the indices and the count
+        (tensor([ 0,  1, -1]), tensor([ 0,  1, -1]), tensor(2))
     """
     extra = boxes.dim() - scores.dim()
     if scores.dim() not in (2, 3) or extra not in (0, 1) or int(boxes.shape[-1]) not in _BY_WIDTH:

@@ -23,10 +23,23 @@ def nms_padded(
 ) -> tuple[Tensor, Tensor]:
     """Non-maximum suppression with results of a fixed size, so that nothing waits for the device.
 
-    `boxes` is [N, 4] as (x1, y1, x2, y2), or [N, 5] as for `nms_rotated`. Gives `max_output` int64
-    indices by falling score, padded with -1, and their count. A `max_output` of -1 stands for N.
-    Boxes suppress only those with their label, and scores below `score_threshold` are dropped.
     With a batch axis on every input, each result has one too.
+
+    Args:
+        boxes: [N, 4] as (x1, y1, x2, y2), or [N, 5] as for `nms_rotated`.
+        scores: [N].
+        iou_threshold: A box is suppressed if its IoU with a kept box is above this.
+        max_output: The number of slots in the result, or -1 for N.
+        labels: [N]. A box then suppresses only the boxes that have its label.
+        score_threshold: Boxes that score below this are dropped.
+
+    Returns:
+        The int64 indices of the kept boxes by falling score, padded with -1, and their count.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 20, 30, 30]])
+        >>> ops.nms_padded(boxes, torch.tensor([0.6, 0.9, 0.7]), 0.5, 3)
+        (tensor([ 1,  2, -1]), tensor(2))
     """
     if boxes.dim() not in (2, 3) or int(boxes.shape[-1]) not in _BY_WIDTH:
         raise ValueError(
@@ -71,13 +84,44 @@ def _kept(
 
 @fx_leaf
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The indices of the kept boxes, by falling score and then rising index, as in torchvision."""
+    """Non-maximum suppression. The signature is torchvision's.
+
+    The result's size depends on the data, so prefer `nms_padded` in a model that you export.
+
+    Args:
+        boxes: [N, 4], as (x1, y1, x2, y2).
+        scores: [N].
+        iou_threshold: A box is suppressed if its IoU with a kept box is above this.
+
+    Returns:
+        The indices of the kept boxes, by falling score and then by rising index.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 20, 30, 30]])
+        >>> ops.nms(boxes, torch.tensor([0.6, 0.9, 0.7]), 0.5)
+        tensor([1, 2])
+    """
     return _kept("nms", 4, boxes, scores, iou_threshold, None)
 
 
 @fx_leaf
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` in which a box suppresses only those with its number in `idxs`."""
+    """Non-maximum suppression within each class. The signature is torchvision's.
+
+    Args:
+        boxes: [N, 4], as (x1, y1, x2, y2).
+        scores: [N].
+        idxs: [N] class numbers. A box suppresses only the boxes of its own class.
+        iou_threshold: A box is suppressed if its IoU with a kept box is above this.
+
+    Returns:
+        The indices of the kept boxes, by falling score.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10]])
+        >>> ops.batched_nms(boxes, torch.tensor([0.6, 0.9]), torch.tensor([0, 1]), 0.5)
+        tensor([1, 0])
+    """
     return _kept("batched_nms", 4, boxes, scores, iou_threshold, idxs)
 
 
@@ -89,9 +133,23 @@ def nms_rotated(
     labels: Tensor | None = None,
     clockwise: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Gives the kept boxes with their scores, [K, 6], and their indices, as in mmcv.
+    """Non-maximum suppression of rotated boxes. The signature is mmcv's.
 
-    `dets` is [N, 5], as (cx, cy, w, h, radians). A box suppresses only those with its label.
+    Args:
+        dets: [N, 5], as (cx, cy, w, h, radians).
+        scores: [N].
+        iou_threshold: A box is suppressed if its IoU with a kept box is above this.
+        labels: [N]. A box then suppresses only the boxes that have its label.
+        clockwise: Whether a positive angle turns the x axis towards the y axis.
+
+    Returns:
+        The kept boxes with their scores, as [K, 6], and their indices.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 8, 2, 0], [0, 0, 8, 2, 0.1], [0, 0, 8, 2, 1.5]])
+        >>> kept, indices = ops.nms_rotated(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5)
+        >>> indices
+        tensor([0, 2])
     """
     if dets.dim() == 1 and dets.numel() == 0:
         dets = dets.reshape(0, 5)

@@ -145,11 +145,27 @@ def roi_align(
     *,
     mode: str = "avg",
 ) -> Tensor:
-    """Pools each box of [N, C, H, W] features to [C, *output_size]. The signature is torchvision's.
+    """Cuts each box into bins, and pools bilinear samples in each. The signature is torchvision's.
 
-    `boxes` is [K, 5], as (image, x1, y1, x2, y2), or a list with a [K, 4] tensor for each image.
-    They get no gradient. A bin has `sampling_ratio` samples along each side, or, if that is not
-    positive, one for each pixel. `mode` is "avg" or "max".
+    Args:
+        input: [N, C, H, W].
+        boxes: [K, 5] as (image, x1, y1, x2, y2), or a list with a [K, 4] tensor for each image.
+            They get no gradient.
+        output_size: The number of bins down and across.
+        spatial_scale: What turns the boxes' pixels into those of `input`.
+        sampling_ratio: The number of samples along each side of a bin. If it is not positive, there
+            is one for each pixel.
+        aligned: Whether to move the boxes by half a pixel, so that a pixel's value lies at its
+            centre.
+        mode: "avg" for the mean of a bin's samples, or "max" for the largest.
+
+    Returns:
+        [K, C, *output_size].
+
+    Example:
+        >>> ramp = torch.arange(4.0).expand(1, 1, 4, 4)
+        >>> ops.roi_align(ramp, torch.tensor([[0.0, 0, 0, 4, 4]]), (1, 2), aligned=True)
+        tensor([[[[0.5000, 2.5000]]]])
     """
     attrs = {"spatial_scale": spatial_scale, "aligned": int(aligned), "mode": mode}
     return _pool("roi_align", _plain, [input], boxes, output_size, sampling_ratio, **attrs)
@@ -167,9 +183,26 @@ def roi_align_rotated(
     *,
     mode: str = "avg",
 ) -> Tensor:
-    """`roi_align` of [K, 6] boxes, as (image, x, y, width, height, radians), with mmcv's defaults.
+    """Computes `roi_align` for rotated boxes. The defaults are mmcv's.
 
-    With `clockwise`, a positive angle turns the x axis towards the y axis.
+    Args:
+        input: [N, C, H, W].
+        boxes: [K, 6] as (image, cx, cy, w, h, radians), or a list with a [K, 5] tensor for each
+            image.
+        output_size: The number of bins down and across.
+        spatial_scale: What turns the boxes' pixels into those of `input`.
+        sampling_ratio: As for `roi_align`.
+        aligned: As for `roi_align`.
+        clockwise: Whether a positive angle turns the x axis towards the y axis.
+        mode: "avg" or "max".
+
+    Returns:
+        [K, C, *output_size].
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 4, 4, 5, 3, 0.5]])
+        >>> ops.roi_align_rotated(torch.randn(1, 4, 8, 8), boxes, 7).shape
+        torch.Size([1, 4, 7, 7])
     """
     attrs = {"spatial_scale": spatial_scale, "aligned": int(aligned), "mode": mode}
     attrs["clockwise"] = int(clockwise)
@@ -191,12 +224,32 @@ def pyramid_roi_align(
     mode: str = "avg",
     clockwise: bool = False,
 ) -> Tensor:
-    """Pools each box from the level of `features` that suits its size. It has mmdet's defaults.
+    """Pools each box from the level of a feature pyramid that suits its size.
 
-    The levels come finest first, each with its own scale. A box goes to the level
-    `floor(log2(sqrt(width * height) / finest_scale + 1e-6))`, or the nearest that there is, and is
-    then enlarged by `box_scale`. Boxes are those of `roi_align`, or those of `roi_align_rotated`,
-    to which `clockwise` applies.
+    The defaults are mmdetection's.
+
+    Args:
+        features: Up to 8 levels of shape [N, C, H, W], with the finest first.
+        boxes: As for `roi_align`, or as for `roi_align_rotated`.
+        output_size: The number of bins down and across.
+        spatial_scales: For each level, what turns the boxes' pixels into its own.
+        sampling_ratio: As for `roi_align`.
+        aligned: As for `roi_align`.
+        finest_scale: A box goes to the level
+            `floor(log2(sqrt(width * height) / finest_scale + 1e-6))`, or to the nearest that there
+            is.
+        box_scale: How much a box is enlarged, after its level has been chosen.
+        mode: "avg" or "max".
+        clockwise: As for `roi_align_rotated`, if the boxes are rotated.
+
+    Returns:
+        [K, C, *output_size].
+
+    Example:
+        >>> levels = [torch.zeros(1, 1, 64, 64), torch.ones(1, 1, 32, 32)]
+        >>> boxes = torch.tensor([[0.0, 8, 8, 40, 40], [0, 8, 8, 200, 200]])
+        >>> ops.pyramid_roi_align(levels, boxes, 1, [1 / 4, 1 / 8]).flatten().round()
+        tensor([0., 1.])
     """
     if isinstance(boxes, Tensor):
         rotated = boxes.shape[-1:] == (6,)
@@ -228,10 +281,24 @@ def deform_roi_pool(
     sampling_ratio: int = 0,
     gamma: float = 0.1,
 ) -> Tensor:
-    """An aligned `roi_align` in which each bin moves. The signature is mmcv's.
+    """Computes an aligned `roi_align` in which each bin moves. The signature is mmcv's.
 
-    `offset` is [K, 2, *output_size], with x before y. A bin moves by `gamma * offset` times its
-    box's width and height. With no offset, this is `roi_align`.
+    Args:
+        input: [N, C, H, W].
+        boxes: As for `roi_align`.
+        offset: [K, 2, *output_size], with x before y. With None, no bin moves.
+        output_size: The number of bins down and across.
+        spatial_scale: What turns the boxes' pixels into those of `input`.
+        sampling_ratio: As for `roi_align`.
+        gamma: A bin moves by `gamma * offset` times its box's width and height.
+
+    Returns:
+        [K, C, *output_size].
+
+    Example:
+        >>> boxes, offset = torch.tensor([[0.0, 1, 1, 6, 5]]), torch.randn(1, 2, 3, 3)
+        >>> ops.deform_roi_pool(torch.randn(1, 4, 8, 8), boxes, offset, 3).shape
+        torch.Size([1, 4, 3, 3])
     """
     if offset is None:
         return roi_align(input, boxes, output_size, spatial_scale, sampling_ratio, aligned=True)

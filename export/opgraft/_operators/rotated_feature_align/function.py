@@ -28,11 +28,21 @@ _refine = define(__name__, "rotated_feature_align", _backward, saves=["boxes"])
 def rotated_feature_align(
     features: Tensor, best_rbboxes: Tensor, spatial_scale: float = 1 / 8, points: int = 1
 ) -> Tensor:
-    """Adds to each pixel of [N, C, H, W] features the samples of its box. The signature is mmcv's.
+    """Adds to each pixel of a feature map the samples of that pixel's box. The signature is mmcv's.
 
-    `best_rbboxes` is [N, H, W, 5], and gets no gradient. As in mmcv's kernel, on which R3Det's
-    checkpoints depend, a box is read as (centre y, centre x, width, height, radians). With one
-    point its centre is sampled, and with five its corners too.
+    Args:
+        features: [N, C, H, W].
+        best_rbboxes: [N, H, W, 5], which gets no gradient. A box is read as (centre y, centre x,
+            width, height, radians), as in mmcv's kernel, on which R3Det's checkpoints depend.
+        spatial_scale: What turns the boxes' pixels into those of `features`.
+        points: 1 samples a box's centre, and 5 samples its corners too.
+
+    Returns:
+        A tensor like `features`.
+
+    Example:
+        >>> ops.rotated_feature_align(torch.ones(1, 1, 1, 2), torch.zeros(1, 1, 2, 5))
+        tensor([[[[2., 2.]]]])
     """
     last = features.dim() == 4 and runs_channels_last(features)
     output = _refine(

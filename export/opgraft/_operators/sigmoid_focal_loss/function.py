@@ -25,13 +25,22 @@ def sigmoid_focal_loss(
     weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """RetinaNet's loss for [N, C] logits and [N] class numbers. The signature is mmcv's.
+    """Computes RetinaNet's loss. The signature is mmcv's, and it cannot be exported.
 
-    A target of C, or a negative one, is the background. `weight` is [C], scales the rows of each
-    class, and gets no gradient. `reduction` is "none" for [N, C] losses, "sum", or "mean", which
-    divides the sum by N. The result is float32 for 16-bit logits. It cannot be exported.
+    Args:
+        input: [N, C] logits.
+        target: [N] class numbers. A target of C, or a negative one, is the background.
+        gamma: How strongly easy examples are discounted.
+        alpha: The weight of a target's own column. The other columns have `1 - alpha`.
+        weight: [C], which scales the rows of each class, and gets no gradient.
+        reduction: "none" for [N, C] losses, "sum", or "mean", which divides the sum by N.
 
-        loss = sigmoid_focal_loss(torch.randn(3, 80), torch.tensor([17, 80, 0]))
+    Returns:
+        The loss, which is float32 for 16-bit logits.
+
+    Example:
+        >>> ops.sigmoid_focal_loss(torch.zeros(1, 2), torch.tensor([0]), reduction="none")
+        tensor([[0.0433, 0.1300]])
     """
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(

@@ -18,11 +18,29 @@ def soft_nms(
     method: str = "linear",
     offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Lowers the scores of overlapping boxes, and does not remove them. The signature is mmcv's.
+    """Lowers the scores of overlapping boxes instead of removing them. The signature is mmcv's.
 
-    Gives the boxes that stay at or above `min_score`, as (x1, y1, x2, y2, lowered score), and their
-    indices, in the order in which they were taken. `method` is "naive", "linear" or "gaussian".
     The scores get no gradient, and it cannot be exported.
+
+    Args:
+        boxes: [N, 4], as (x1, y1, x2, y2).
+        scores: [N].
+        iou_threshold: The IoU from which the "naive" and "linear" methods lower a score.
+        sigma: The width of the "gaussian" method.
+        min_score: A box whose score falls below this is dropped.
+        method: "naive" sets a score to 0, "linear" multiplies it by `1 - IoU`, and "gaussian" by
+            `exp(-IoU ** 2 / sigma)`.
+        offset: 0, or 1 if a box's width is `x2 - x1 + 1`.
+
+    Returns:
+        The remaining boxes as (x1, y1, x2, y2, lowered score), in the order in which they were
+        taken, and their indices.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [0, 0, 10, 5]])
+        >>> kept, indices = ops.soft_nms(boxes, torch.tensor([0.9, 0.8]))
+        >>> kept[:, 4]
+        tensor([0.9000, 0.4000])
     """
     indices, decayed = _suppress(
         boxes.detach(),

@@ -21,8 +21,20 @@ def temporal_interlace(
 ) -> Tensor:
     """Shifts groups of channels along time by fractional offsets, and gates each frame.
 
-    `input` is [N, T, C, HW], `offset` is [N, G] and `gate` is [N, T, G]. With `channels`, the G
-    groups cover only that many leading channels, and the rest pass through.
+    Args:
+        input: [N, T, C, H * W].
+        offset: [N, G], in frames. A positive offset moves a group's content to later frames.
+        gate: [N, T, G], by which each frame of each group is multiplied.
+        channels: How many leading channels the G groups cover. The rest are copied. By default the
+            groups cover all of them.
+
+    Returns:
+        A tensor like `input`.
+
+    Example:
+        >>> clip = torch.tensor([2.0, 4.0, 8.0]).view(1, 3, 1, 1)
+        >>> ops.temporal_interlace(clip, torch.tensor([[0.5]]), torch.ones(1, 3, 1)).flatten()
+        tensor([1., 3., 6.])
     """
     if channels is not None and channels < 1:
         raise ValueError(f"temporal_interlace: expected channels to be positive, got {channels}")

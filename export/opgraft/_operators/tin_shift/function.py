@@ -15,10 +15,20 @@ _tin_shift = define(__name__, "tin_shift", _backward, saves=["shift"])
 
 @fx_leaf
 def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
-    """Moves groups of channels along time, filling with zeros.
+    """Moves groups of channels along time, and fills the gaps with zeros.
 
-    `input` is [N, T, C, HW]. `shift` is [N, G], int32 or int64, where G divides C. A positive shift
-    moves content to later frames.
+    Args:
+        input: [N, T, C, H * W].
+        shift: [N, G] as int32 or int64, where G divides C. A positive shift moves a group's content
+            to later frames.
+
+    Returns:
+        A tensor like `input`.
+
+    Example:
+        >>> clip = torch.tensor([1.0, 2.0, 3.0]).view(1, 3, 1, 1)
+        >>> ops.tin_shift(clip, torch.tensor([[1]])).flatten()
+        tensor([0., 1., 2.])
     """
     output: Tensor = _tin_shift(input, shift)
     return output

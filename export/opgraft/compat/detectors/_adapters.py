@@ -28,11 +28,24 @@ _ADAPTERS: dict[tuple[str, type | str], _Adapter] = {}
 def register(
     *classes: type | str, part: str = "detector", replaces: Iterable[str] = ("forward",)
 ) -> Callable[[Function], Function]:
-    """A decorator that makes a function the adapter of these classes and of their subclasses.
+    """Makes a decorator that names the adapter of some classes, and of their subclasses.
 
-    A class may be named as "package.Class", by its top-level package. `part` says what the classes
-    are, and so what the function takes and gives; docs/detectors.md lists the parts. `replaces`
-    names the methods whose work the adapter does. A subclass that overrides one of them is refused.
+    Args:
+        classes: The classes. One may be named as "package.Class", by its top-level package.
+        part: What the classes are, and so what the adapter takes and gives. docs/adapters.md lists
+            the parts.
+        replaces: The methods whose work the adapter does. A subclass that overrides one of them is
+            refused.
+
+    Returns:
+        The decorator.
+
+    Example:
+        >>> class Mine(torch.nn.Module): ...
+        >>> @detectors.register(Mine)
+        ... class MyAdapter(detectors.Detector): ...
+        >>> type(opgraft.deployable(Mine())).__name__
+        'MyAdapter'
     """
 
     def add(function: Function) -> Function:
@@ -84,14 +97,25 @@ def advice_on(model: object) -> str:
 
 
 def deployable(detector: torch.nn.Module, *, max_detections: int | None = None) -> Detector:
-    """The detector as a module that can be exported, with decoding and NMS in its graph.
+    """Wraps an unmodified detector so that it can be exported, with decoding and NMS in its graph.
 
-    It takes float32 `images` [B, 3, H, W], in the range and channel order of the library's own
-    model. It gives a dict of `boxes` [B, K, 4 or 5] in the input's pixels, `scores`, `labels` and
-    `count`, and any `masks` or `keypoints`. K is `max_detections`, or else the model's own limit.
-    Slots past `count` hold zeros and the label -1.
+    The wrapper takes float32 `images` [B, 3, H, W], in the range and channel order of the library's
+    own model. It gives a dict of `boxes` [B, K, 4 or 5] in the input's pixels, `scores`, `labels`
+    and `count`, and any `masks` or `keypoints`. Slots past `count` hold zeros and the label -1.
 
-    The result shares the detector's weights, and leaves the detector as it was.
+    Args:
+        detector: A detector from torchvision, mmdetection, mmrotate or transformers.
+        max_detections: K. By default it is the model's own limit.
+
+    Returns:
+        A module that shares the detector's weights. The detector is left as it was.
+
+    Example:
+        >>> from torchvision.models.detection import ssdlite320_mobilenet_v3_large
+        >>> detector = ssdlite320_mobilenet_v3_large(weights_backbone=None)
+        >>> model = opgraft.deployable(detector, max_detections=20)
+        >>> model(torch.rand(1, 3, 320, 320))["boxes"].shape
+        torch.Size([1, 20, 4])
     """
     if max_detections is not None and (type(max_detections) is not int or max_detections < 1):
         raise InputError(f"expected max_detections to be at least 1, got {max_detections!r}")

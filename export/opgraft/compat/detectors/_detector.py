@@ -18,7 +18,15 @@ _NOISE = (0.0, 0.01, 0.02, 0.03)
 
 
 class Detector(LibraryModel):
-    """A subclass writes `detect` and `predict`."""
+    """A detector with results of a fixed size. An adapter subclasses it.
+
+    A subclass writes `detect` and `predict`. Set `class_names` or `preparation` before an export to
+    change what the file records.
+
+    Args:
+        detector: The library's detector.
+        max_detections: The number of slots, or None for the model's own limit.
+    """
 
     def __init__(self, detector: torch.nn.Module, max_detections: int | None = None) -> None:
         super().__init__()

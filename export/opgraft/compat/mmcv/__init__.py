@@ -38,9 +38,17 @@ class _Extension(ModuleType):
 
 
 def install() -> None:
-    """Supplies `mmcv._ext`. Call it before anything imports `mmcv.ops`. It may be called again.
+    """Gives mmcv our operators, in this process and its forks.
 
-    It holds for this process and its forks. `opgraft mmcv on` does the same for every process.
+    Call it before anything imports `mmcv.ops`. It may be called again. `opgraft mmcv on` does the
+    same for every process.
+
+    Example:
+        >>> opgraft.compat.mmcv.install()
+        >>> from mmcv.ops import nms
+        >>> kept, indices = nms(torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([0.5, 0.9]), 0.5)
+        >>> indices
+        tensor([1])
     """
     if isinstance(sys.modules.get(_NAME), _Extension):
         return

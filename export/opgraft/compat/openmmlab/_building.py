@@ -59,7 +59,17 @@ def _open_past_a_mark(file: PathLike, mode: str = "r", encoding: str | None = No
 def read_config(path: PathLike) -> Any:
     """Reads an mmengine config, and imports its library and its `custom_imports`.
 
-    A config is code, which is run. Our mmcv drop-in is installed, unless mmcv is a compiled one.
+    Our mmcv drop-in is installed, unless mmcv is a compiled one.
+
+    Args:
+        path: The config. It is code, which is run.
+
+    Returns:
+        mmengine's `Config`.
+
+    Example:
+        >>> openmmlab.read_config("retinanet_r18_fpn_1x_coco.py").model.type
+        'RetinaNet'
     """
     file = require_file(path)
     require_library("mmengine")
@@ -101,9 +111,20 @@ def _untrained(value: Any) -> Any:
 
 
 def build_model(config: Any, *, initialize: bool = True) -> torch.nn.Module:
-    """The config's model, in eval mode and with no pretrained weights, so nothing is downloaded.
+    """Builds a config's model, with no pretrained weights, so that nothing is downloaded.
 
-    `initialize=False` skips the library's `init_weights`, for a model that will load a checkpoint.
+    Args:
+        config: What `read_config` gave.
+        initialize: False skips the library's `init_weights`, for a model that will load a
+            checkpoint.
+
+    Returns:
+        The model, in eval mode.
+
+    Example:
+        >>> config = openmmlab.read_config("retinanet_r18_fpn_1x_coco.py")
+        >>> openmmlab.build_model(config, initialize=False).training
+        False
     """
     library, described = library_of(config), _untrained(config.model)
     if not described.get("data_preprocessor") and config.get("data_preprocessor"):

@@ -22,9 +22,22 @@ def exportable(
     meta: Mapping[str, Any] | None = None,
     max_detections: int | None = None,
 ) -> LibraryModel:
-    """A detector, segmenter or recogniser, with the class names and preparation of its config.
+    """Wraps an OpenMMLab detector, segmenter or recogniser for `to_onnx`.
 
-    `meta` is the checkpoint's, whose class names come before those of the config's dataset.
+    Args:
+        model: What `build_model` gave, with its weights loaded.
+        config: Its config, which has the class names and says how pictures are prepared.
+        meta: The checkpoint's `meta`, whose class names come before those of the config's dataset.
+        max_detections: As for `deployable`.
+
+    Returns:
+        A module that takes `images`.
+
+    Example:
+        >>> config = openmmlab.read_config("retinanet_r18_fpn_1x_coco.py")
+        >>> model = openmmlab.build_model(config, initialize=False)
+        >>> openmmlab.exportable(model, config).class_names[:2]
+        ['person', 'bicycle']
     """
     packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
     wrapper = next((_WRAPPERS[package] for package in packages if package in _WRAPPERS), None)

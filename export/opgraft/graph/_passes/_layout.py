@@ -112,7 +112,7 @@ class Layouts:
             groups[cut.axis] = left
         return flat(groups)
 
-    def through(
+    def order_after(
         self, order: Order | None, chain: Sequence[ir.Value], narrow: Narrow | None = None
     ) -> Order | None:
         """The order at the end of a chain, from that at its start."""
@@ -126,7 +126,7 @@ class Layouts:
         """The values in the chain whose order has to be `start`, for the last one's to be `end`."""
         for index, value in enumerate(chain):
             fits = self.grouped(start, value) is not None
-            if fits and names(self.through(start, chain[index:], narrow)) == names(end):
+            if fits and names(self.order_after(start, chain[index:], narrow)) == names(end):
                 yield value
 
 

@@ -134,13 +134,25 @@ def quantize(
 ) -> QuantizeReport:
     """Writes an INT8 copy of a float32 file, which ONNX Runtime runs and TensorRT builds.
 
-    `samples` gives dicts of arrays by input name, and is read once. It may also be a folder of .npy
-    or .npz files, or of pictures if the file records how to prepare them. One sample in five, up to
-    32, is held out to measure the error.
+    Args:
+        source: The ONNX file to read.
+        path: The file to write.
+        samples: Dicts of arrays by input name, which are read once. It may also be a folder of .npy
+            or .npz files, or of pictures if the file records how to prepare them. One sample in
+            five, up to 32, is held out to measure the error.
+        keep: The layers to leave in floating point, by their modules or by shell patterns.
+        tolerance: If it is given, the layers that add most error are left too, until the relative
+            L2 error is within it.
+        rank: Whether to measure each layer's error, even where the tolerance does not need it.
 
-    `keep` names layers to leave in floating point, by their modules or by shell patterns. With
-    `tolerance`, the costliest others are left too, until the relative L2 error is within it.
-    `rank=False` skips measuring each layer's cost, unless the tolerance needs it.
+    Returns:
+        A report, which prints as a summary.
+
+    Example:
+        >>> samples = ({"x": np.random.rand(1, 3, 64, 64).astype("float32")} for _ in range(40))
+        >>> report = opgraft.quantize("model.onnx", "int8.onnx", samples)
+        >>> report.calibrated_on, report.held_out
+        (32, 8)
     """
     require_tolerance(tolerance)
     onnxruntime()

@@ -6,15 +6,22 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class QuantizeReport:
+    """What `quantize` did."""
+
     path: Path
+    """The INT8 file."""
     size: int
     """In bytes, with any external weights."""
     original_size: int
+    """The float32 file's size."""
     quantized: list[str]
+    """The layers that are now in INT8."""
     kept: list[str]
     """The layers that were left in floating point, by `keep` or to meet the tolerance."""
     calibrated_on: int
+    """How many samples set the scales."""
     held_out: int
+    """How many samples measured the error."""
     error: float
     """The largest of `errors`."""
     errors: dict[str, float]
@@ -22,6 +29,7 @@ class QuantizeReport:
     costs: dict[str, float]
     """By layer, and largest first: the error on one sample if that layer alone is quantised."""
     notes: list[str]
+    """What could not be done or checked, and other things to know."""
 
     def __str__(self) -> str:
         total = len(self.quantized) + len(self.kept)
