@@ -1,4 +1,4 @@
-"""Attention has one body for ONNX Runtime, which files store, and one for TensorRT-RTX."""
+"""These operators have one body for ONNX Runtime, which files store, and one for TensorRT-RTX."""
 
 import pytest
 import torch
@@ -7,9 +7,9 @@ from opgraft._onnx.bodies import use_bodies_for_rtx
 from opgraft.runtime._onnx_runner import OnnxRunner
 from opgraft.testing import _backends as backends
 
-from .cases import ms_deform_attn
+from .cases import deform_conv2d, ms_deform_attn
 
-CASES = [*ms_deform_attn.op.cases, *ms_deform_attn.ragged.cases]
+CASES = [*ms_deform_attn.op.cases, *ms_deform_attn.ragged.cases, *deform_conv2d.op.cases]
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if not case.kernels_only], ids=str)

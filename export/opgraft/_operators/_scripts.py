@@ -7,6 +7,7 @@ from onnxscript.onnx_types import TensorType as Tensor
 
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 LARGEST = 3.4028234e38  # in float32
+_MOST_ROWS = 2**30
 
 
 @script()
@@ -147,3 +148,44 @@ def bilinear(
     which every runtime builds for sizes that are known only at run time.
     """
     return bilinear_of_padded(with_spare_row(table), first, step, y, x, h, w, scale)
+
+
+@script()
+def _both_neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The pixels before and after, whether they are inside, and their weights, on a first axis."""
+    near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
+    whole = op.Floor(near)
+    part = op.Unsqueeze(near - whole, [0])
+    before = op.Unsqueeze(op.Cast(whole, to=INT32), [0])
+    pixels = op.Concat(before, before + 1, axis=0)
+    return (
+        pixels,
+        (pixels >= 0) & (pixels < op.Cast(size, to=INT32)),
+        op.Concat(1.0 - part, part, axis=0),
+    )
+
+
+@script(default_opset=op)
+def bilinear_corners(
+    first: Tensor,
+    step: Tensor,
+    spare: Tensor,
+    y: Tensor,
+    x: Tensor,
+    h: Tensor,
+    w: Tensor,
+    scale: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The rows and the weights that `bilinear` sums, with a first axis for the four corners."""
+    rows, has_row, of_row = _both_neighbours(y, h)
+    columns, has_column, of_column = _both_neighbours(x, w)
+    # Rows are numbered in int32, which is much faster. The Gather fails for 2**30 rows or more.
+    last = op.Cast(spare + op.Gather([0], spare / _MOST_ROWS), to=INT32)
+    across = op.Cast(step, to=INT32)
+    down = op.Cast(w * step, to=INT32)
+    # What is outside on either axis goes past the table's end, and so to its spare row.
+    starts = op.Where(has_row, op.Cast(first, to=INT32) + rows * down, last)
+    places = op.Min(op.Unsqueeze(starts, [1]) + op.Where(has_column, columns * across, last), last)
+    weights = op.Unsqueeze(of_row * real(scale), [1]) * of_column
+    shape = op.Concat([4], op.Shape(y), axis=0)
+    return op.Reshape(places, shape, allowzero=1), op.Reshape(weights, shape, allowzero=1)

@@ -1,4 +1,8 @@
-"""Samples, then a 1x1 convolution. DeformConv needs opset 19, and TensorRT-RTX has none."""
+"""Samples, then a matrix product. ONNX's DeformConv needs opset 19, and TensorRT-RTX has none.
+
+ONNX Runtime is fastest with one Gather and two MatMuls. TensorRT-RTX gets sums of products, which
+it can fuse, and a 1x1 convolution.
+"""
 
 from collections.abc import Sequence
 
@@ -8,11 +12,14 @@ from onnxscript.onnx_types import TensorType as Tensor
 
 from .._scripts import (
     bilinear,
+    bilinear_corners,
     channels_as_given,
+    channels_moved_back,
     channels_moved_last,
     count_to,
     dim,
     real,
+    with_spare_row,
 )
 
 
@@ -33,6 +40,74 @@ def _along_one_axis(
 
 
 @script()
+def _positions(
+    offset: Tensor,
+    weight: Tensor,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    offset_groups: int,
+) -> tuple[Tensor, Tensor]:
+    """The samples' y and x, each [N, offset groups, taps, output height, output width]."""
+    kernel_width = dim(weight, 3)
+    taps = dim(weight, 2) * kernel_width
+    tap = count_to(taps)
+    tap_row = tap / kernel_width
+    down, top = _along_one_axis(tap_row, dim(offset, 2), 0, strides, pads, dilations)
+    across, left = _along_one_axis(
+        tap - tap_row * kernel_width, dim(offset, 3), 1, strides, pads, dilations
+    )
+    parts = op.Reshape(offset_groups, [1])
+    shape = op.Concat(dim(offset, 0), parts, taps, [2], op.Shape(offset, start=2), axis=0)
+    moves = op.Reshape(real(offset), shape, allowzero=1)
+    return (
+        real(down + op.Unsqueeze(top, [1])) + op.Gather(moves, 0, axis=3),
+        real(across + left) + op.Gather(moves, 1, axis=3),
+    )
+
+
+@script()
+def _table(pixels: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
+    """A row for each offset group of each pixel, and each group's first row in each image."""
+    rows = dim(pixels, 1) * dim(pixels, 2) * parts
+    image = op.Unsqueeze(count_to(dim(pixels, 0)), [1, 2, 3, 4])
+    shape = op.Concat(dim(pixels, 0) * rows, dim(pixels, 3) / parts, axis=0)
+    return (
+        op.Reshape(pixels, shape, allowzero=1),
+        image * rows + op.Unsqueeze(count_to(parts), [1, 2, 3]),
+    )
+
+
+@script()
+def _by_output(corners: Tensor) -> Tensor:
+    """From [4, N, offset groups, taps, H, W] to [samples, 4], in the order N, H, W, tap, group."""
+    return op.Transpose(op.Flatten(op.Transpose(corners, perm=[0, 1, 4, 5, 3, 2])))
+
+
+@script()
+def _convolve(samples: Tensor, weight: Tensor, outputs: Tensor, groups: int) -> Tensor:
+    """From the elements of [outputs, taps, channels] to those of [outputs, filters]."""
+    taps = dim(weight, 2) * dim(weight, 3)
+    depth = taps * dim(weight, 1)
+    filters = op.Transpose(weight, perm=[2, 3, 1, 0])
+    if groups == 1:
+        columns = op.Reshape(samples, op.Concat(outputs, depth, axis=0), allowzero=1)
+        result = op.MatMul(columns, op.Flatten(filters, axis=3))
+    else:
+        count = op.Reshape(groups, [1])
+        shape = op.Concat(outputs, taps, count, dim(weight, 1), axis=0)
+        grouped = op.Transpose(op.Reshape(samples, shape, allowzero=1), perm=[2, 0, 1, 3])
+        product = op.MatMul(
+            op.Reshape(grouped, op.Concat(count, outputs, depth, axis=0), allowzero=1),
+            op.Transpose(
+                op.Reshape(filters, op.Concat(depth, count, [-1], axis=0)), perm=[1, 0, 2]
+            ),
+        )
+        result = op.Transpose(product, perm=[1, 0, 2])
+    return result
+
+
+@script()
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
@@ -47,34 +122,46 @@ def deform_conv2d(
     offset_groups: int,
 ) -> Tensor:
     pixels = channels_moved_last(input, channels_last)
-    batch = dim(pixels, 0)
-    h = dim(pixels, 1)
-    w = dim(pixels, 2)
-    channels = dim(pixels, 3)
+    y, x = _positions(offset, weight, strides, pads, dilations, offset_groups)
     parts = op.Reshape(offset_groups, [1])
-    kernel_width = dim(weight, 3)
-    taps = dim(weight, 2) * kernel_width
-    size = op.Shape(offset, start=2)
-
-    tap = count_to(taps)
-    tap_row = tap / kernel_width
-    down, top = _along_one_axis(tap_row, dim(offset, 2), 0, strides, pads, dilations)
-    across, left = _along_one_axis(
-        tap - tap_row * kernel_width, dim(offset, 3), 1, strides, pads, dilations
+    table, first = _table(pixels, parts)
+    scale = op.Reshape(mask, op.Shape(y), allowzero=1)
+    rows, weights = bilinear_corners(
+        first, parts, dim(table, 0), y, x, dim(pixels, 1), dim(pixels, 2), scale
     )
-    moves = op.Reshape(real(offset), op.Concat(batch, parts, taps, [2], size, axis=0), allowzero=1)
-    y = real(down + op.Unsqueeze(top, [1])) + op.Gather(moves, 0, axis=3)
-    x = real(across + left) + op.Gather(moves, 1, axis=3)
+    gathered = op.Gather(with_spare_row(table), _by_output(rows))
+    samples = op.CastLike(op.MatMul(op.Unsqueeze(_by_output(weights), [1]), gathered), input)
 
-    image = op.Unsqueeze(count_to(batch), [1, 2, 3, 4])
-    first = image * (h * w * parts) + op.Unsqueeze(count_to(parts), [1, 2, 3])
-    table = op.Reshape(
-        pixels, op.Concat(batch * h * w * parts, channels / parts, axis=0), allowzero=1
-    )
-    scale = op.Reshape(mask, op.Concat(batch, parts, taps, size, axis=0), allowzero=1)
-    samples = op.CastLike(bilinear(table, first, parts, y, x, h, w, scale), input)
+    size = op.Concat(dim(offset, 0), op.Shape(offset, start=2), axis=0)
+    sums = _convolve(samples, weight, op.ReduceProd(size), groups)
+    result = op.Reshape(sums, op.Concat(size, dim(weight, 0), axis=0), allowzero=1) + bias
+    return channels_moved_back(result, channels_last)
 
-    shape = op.Concat(batch, channels * taps, size, axis=0)
-    columns = op.Reshape(op.Transpose(samples, perm=[0, 1, 5, 2, 3, 4]), shape, allowzero=1)
+
+@script()
+def deform_conv2d_on_rtx(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor,
+    bias: Tensor,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+    channels_last: int,
+    offset_groups: int,
+) -> Tensor:
+    pixels = channels_moved_last(input, channels_last)
+    y, x = _positions(offset, weight, strides, pads, dilations, offset_groups)
+    parts = op.Reshape(offset_groups, [1])
+    table, first = _table(pixels, parts)
+    scale = op.Reshape(mask, op.Shape(y), allowzero=1)
+    samples = bilinear(table, first, parts, y, x, dim(pixels, 1), dim(pixels, 2), scale)
+
+    depth = dim(pixels, 3) * dim(weight, 2) * dim(weight, 3)
+    shape = op.Concat(dim(pixels, 0), depth, op.Shape(offset, start=2), axis=0)
+    moved = op.Transpose(op.CastLike(samples, input), perm=[0, 1, 5, 2, 3, 4])
+    columns = op.Reshape(moved, shape, allowzero=1)
     planes = op.Conv(columns, op.Reshape(weight, [0, -1, 1, 1]), bias, group=groups)
     return channels_as_given(planes, channels_last)

@@ -10,9 +10,7 @@ from onnxscript import opset18 as op
 from onnxscript import script
 from onnxscript.onnx_types import TensorType as Tensor
 
-from .._scripts import INT32, INT64, bilinear, count_to, dim, real, with_spare_row
-
-_MOST_ROWS = 2**30
+from .._scripts import INT64, bilinear, bilinear_corners, count_to, dim, real, with_spare_row
 
 
 @script()
@@ -60,47 +58,6 @@ def _joined_heads(total: Tensor, value: Tensor, attention_weights: Tensor) -> Te
 
 
 @script()
-def _both_neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The pixels before and after, whether they are inside, and their weights, on a first axis."""
-    near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
-    whole = op.Floor(near)
-    part = op.Unsqueeze(near - whole, [0])
-    before = op.Unsqueeze(op.Cast(whole, to=INT32), [0])
-    pixels = op.Concat(before, before + 1, axis=0)
-    return (
-        pixels,
-        (pixels >= 0) & (pixels < op.Cast(size, to=INT32)),
-        op.Concat(1.0 - part, part, axis=0),
-    )
-
-
-@script(default_opset=op)
-def _corners(
-    first: Tensor,
-    step: Tensor,
-    spare: Tensor,
-    y: Tensor,
-    x: Tensor,
-    h: Tensor,
-    w: Tensor,
-    scale: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The rows and the weights that `bilinear` sums, with a first axis for the four corners."""
-    rows, has_row, of_row = _both_neighbours(y, h)
-    columns, has_column, of_column = _both_neighbours(x, w)
-    # Rows are numbered in int32, which is much faster. The Gather fails for 2**30 rows or more.
-    last = op.Cast(spare + op.Gather([0], spare / _MOST_ROWS), to=INT32)
-    across = op.Cast(step, to=INT32)
-    down = op.Cast(w * step, to=INT32)
-    # What is outside on either axis goes past the table's end, and so to its spare row.
-    starts = op.Where(has_row, op.Cast(first, to=INT32) + rows * down, last)
-    places = op.Min(op.Unsqueeze(starts, [1]) + op.Where(has_column, columns * across, last), last)
-    weights = op.Unsqueeze(of_row * real(scale), [1]) * of_column
-    shape = op.Concat([4], op.Shape(y), axis=0)
-    return op.Reshape(places, shape, allowzero=1), op.Reshape(weights, shape, allowzero=1)
-
-
-@script()
 def _samples_first(tensor: Tensor) -> Tensor:
     """From [N, Q, heads, L, P] to [L, P, N, Q, heads], where a level's sizes broadcast cheaply."""
     return op.Transpose(tensor, perm=[3, 4, 0, 1, 2])
@@ -129,7 +86,7 @@ def _attend(
     first = op.Unsqueeze(start * heads, [2, 3, 4]) + of_query
     table = _table(value)
     scale = _samples_first(attention_weights)
-    rows, weights = _corners(first, heads, dim(table, 0), y, x, height, width, scale)
+    rows, weights = bilinear_corners(first, heads, dim(table, 0), y, x, height, width, scale)
     terms = op.Concat(4 * dim(scale, 0) * dim(scale, 1), op.ReduceProd(op.Shape(of_query)), axis=0)
     gathered = op.Gather(with_spare_row(table), op.Transpose(op.Reshape(rows, terms, allowzero=1)))
     factors = op.Unsqueeze(op.Transpose(op.Reshape(weights, terms, allowzero=1)), [1])
