@@ -194,6 +194,13 @@ def test_masks_and_keypoints_of_a_stretched_picture(tmp_path):
     assert [drawn.getpixel((100, y)) for y in (60, 40)] == [color_of(0), (0, 0, 0)]
 
 
+def test_a_box_is_drawn_on_the_nearest_pixels(tmp_path):
+    results = FOUND | {"boxes": np.float32([[4.07, 2, 11.97, 14]] * 5), "count": np.int64(1)}
+    runner = opgraft.load(write_model(tmp_path / "m.onnx", results))
+    drawn = np.asarray(draw_results(run_picture(runner, Image.new("RGB", (320, 160)))))
+    assert np.flatnonzero(drawn[80].any(axis=1)).tolist() == [41, 120]
+
+
 def test_rotated_boxes(tmp_path, picture):
     angle = math.atan2(3, 4)
     results = FOUND | {"boxes": np.float32([[16, 8, 10, 5, angle]] * 5), "count": np.int64(1)}

@@ -50,7 +50,7 @@ def draw_results(results: PictureResults) -> Image.Image:
         _tint(canvas, results.mask(index), label)
 
     pen, stroke = ImageDraw.Draw(canvas), 1 + max(canvas.size) // _PIXELS_FOR_A_STROKE
-    font, corners = ImageFont.load_default(6 + 4 * stroke), results.corners
+    font, corners = ImageFont.load_default(6 + 4 * stroke), results.corners.round()
     if results.boxes.shape[1] == 4:
         corners = corners.clip(0, np.subtract(canvas.size, 1))
     for index, label in best_last:
