@@ -41,7 +41,8 @@ def test_each_operator_has_its_parts(op):
 
 
 def operators_named_in(text):
-    """A message may advise a public function, such as `ops.nms_padded`."""
+    """A message may advise a public function, such as `ops.nms_padded`. An example may use any."""
+    text = re.sub(r'^ +Example:\n +>>> .*?"""', "", text, flags=re.DOTALL | re.MULTILINE)
     names = {name for op in OPERATORS for name in (op.name, op.folder, op.onnx_type) if name}
     return set(re.findall(rf"(?<!(?<!\.)ops\.)(?<!opgraft\.ops\.)\b({'|'.join(names)})\b", text))
 
@@ -60,6 +61,8 @@ def test_no_generic_module_names_an_operator():
 def test_the_search_for_operators_finds():
     text = 'torch.ops.opgraft.tin_shift, {"OpgraftNms"}, "as ops.nms_padded does"'
     assert operators_named_in(text) == {"tin_shift", "OpgraftNms"}
+    documented = '    Example:\n        >>> f("carafe")\n    """\n    return "tin_shift"'
+    assert operators_named_in(documented) == {"tin_shift"}
 
 
 def imports_of(file):

@@ -45,7 +45,10 @@ def masks(tmp_path_factory):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_predicts_what_torchvision_does(name):
     model, images = shrunken(name)
-    assert opgraft.deployable(model)(images)["scores"].unique().numel() == 2 * LIMIT
+    found = opgraft.deployable(model)(images)
+    assert found["count"].tolist() == [LIMIT, LIMIT]
+    # The scores are not saturated. A pair may still round to one value, on some processors.
+    assert found["scores"].unique().numel() >= 2 * LIMIT - 2
     for each in (images, pictures(1, (130, 60)), pictures(3, (40, 200))):
         assert_agrees(model, each)
     assert FAMILIES[name]().loss().isfinite()
