@@ -77,14 +77,21 @@ def clamped(position: Tensor, size: Tensor) -> Tensor:
 
 
 @script()
-def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The pixel before, the weight of the one after, and whether each of the two is inside."""
+def _whole_and_fraction(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """A position that is far outside, or NaN, is first moved to just outside."""
     near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
     whole = op.Floor(near)
+    return whole, near - whole
+
+
+@script()
+def _neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The pixel before, the weight of the one after, and whether each of the two is inside."""
+    whole, fraction = _whole_and_fraction(position, size)
     before = op.Cast(whole, to=INT64)
     return (
         before,
-        near - whole,
+        fraction,
         (before >= 0) & (before < size),
         (before >= -1) & (before + 1 < size),
     )
@@ -153,9 +160,8 @@ def bilinear(
 @script()
 def _both_neighbours(position: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The pixels before and after, whether they are inside, and their weights, on a first axis."""
-    near = op.Min(op.Where(position > -2.0, position, -2.0), real(size))
-    whole = op.Floor(near)
-    part = op.Unsqueeze(near - whole, [0])
+    whole, fraction = _whole_and_fraction(position, size)
+    part = op.Unsqueeze(fraction, [0])
     before = op.Unsqueeze(op.Cast(whole, to=INT32), [0])
     pixels = op.Concat(before, before + 1, axis=0)
     return (

@@ -43,10 +43,10 @@ def _along_one_axis(
 def _positions(
     offset: Tensor,
     weight: Tensor,
+    parts: Tensor,
     strides: Sequence[int],
     pads: Sequence[int],
     dilations: Sequence[int],
-    offset_groups: int,
 ) -> tuple[Tensor, Tensor]:
     """The samples' y and x, each [N, offset groups, taps, output height, output width]."""
     kernel_width = dim(weight, 3)
@@ -57,7 +57,6 @@ def _positions(
     across, left = _along_one_axis(
         tap - tap_row * kernel_width, dim(offset, 3), 1, strides, pads, dilations
     )
-    parts = op.Reshape(offset_groups, [1])
     shape = op.Concat(dim(offset, 0), parts, taps, [2], op.Shape(offset, start=2), axis=0)
     moves = op.Reshape(real(offset), shape, allowzero=1)
     return (
@@ -67,15 +66,29 @@ def _positions(
 
 
 @script()
-def _table(pixels: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
-    """A row for each offset group of each pixel, and each group's first row in each image."""
-    rows = dim(pixels, 1) * dim(pixels, 2) * parts
-    image = op.Unsqueeze(count_to(dim(pixels, 0)), [1, 2, 3, 4])
+def _sampling(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    channels_last: int,
+    offset_groups: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The arguments of `bilinear`. The table has a row for each offset group of each pixel."""
+    pixels = channels_moved_last(input, channels_last)
+    h = dim(pixels, 1)
+    w = dim(pixels, 2)
+    parts = op.Reshape(offset_groups, [1])
+    rows = h * w * parts
     shape = op.Concat(dim(pixels, 0) * rows, dim(pixels, 3) / parts, axis=0)
-    return (
-        op.Reshape(pixels, shape, allowzero=1),
-        image * rows + op.Unsqueeze(count_to(parts), [1, 2, 3]),
-    )
+    table = op.Reshape(pixels, shape, allowzero=1)
+    image = op.Unsqueeze(count_to(dim(pixels, 0)), [1, 2, 3, 4])
+    first = image * rows + op.Unsqueeze(count_to(parts), [1, 2, 3])
+    y, x = _positions(offset, weight, parts, strides, pads, dilations)
+    return table, first, parts, y, x, h, w, op.Reshape(mask, op.Shape(y), allowzero=1)
 
 
 @script()
@@ -121,14 +134,10 @@ def deform_conv2d(
     channels_last: int,
     offset_groups: int,
 ) -> Tensor:
-    pixels = channels_moved_last(input, channels_last)
-    y, x = _positions(offset, weight, strides, pads, dilations, offset_groups)
-    parts = op.Reshape(offset_groups, [1])
-    table, first = _table(pixels, parts)
-    scale = op.Reshape(mask, op.Shape(y), allowzero=1)
-    rows, weights = bilinear_corners(
-        first, parts, dim(table, 0), y, x, dim(pixels, 1), dim(pixels, 2), scale
+    table, first, step, y, x, h, w, scale = _sampling(
+        input, offset, weight, mask, strides, pads, dilations, channels_last, offset_groups
     )
+    rows, weights = bilinear_corners(first, step, dim(table, 0), y, x, h, w, scale)
     gathered = op.Gather(with_spare_row(table), _by_output(rows))
     samples = op.CastLike(op.MatMul(op.Unsqueeze(_by_output(weights), [1]), gathered), input)
 
@@ -152,15 +161,13 @@ def deform_conv2d_on_rtx(
     channels_last: int,
     offset_groups: int,
 ) -> Tensor:
-    pixels = channels_moved_last(input, channels_last)
-    y, x = _positions(offset, weight, strides, pads, dilations, offset_groups)
-    parts = op.Reshape(offset_groups, [1])
-    table, first = _table(pixels, parts)
-    scale = op.Reshape(mask, op.Shape(y), allowzero=1)
-    samples = bilinear(table, first, parts, y, x, dim(pixels, 1), dim(pixels, 2), scale)
+    table, first, step, y, x, h, w, scale = _sampling(
+        input, offset, weight, mask, strides, pads, dilations, channels_last, offset_groups
+    )
+    samples = bilinear(table, first, step, y, x, h, w, scale)
 
-    depth = dim(pixels, 3) * dim(weight, 2) * dim(weight, 3)
-    shape = op.Concat(dim(pixels, 0), depth, op.Shape(offset, start=2), axis=0)
+    depth = step * dim(table, 1) * dim(weight, 2) * dim(weight, 3)
+    shape = op.Concat(dim(input, 0), depth, op.Shape(offset, start=2), axis=0)
     moved = op.Transpose(op.CastLike(samples, input), perm=[0, 1, 5, 2, 3, 4])
     columns = op.Reshape(moved, shape, allowzero=1)
     planes = op.Conv(columns, op.Reshape(weight, [0, -1, 1, 1]), bias, group=groups)
