@@ -158,7 +158,23 @@ def count(work: Workload) -> Counts:
     )
 
 
+def crowded_nms() -> tuple[int, int]:
+    """How many of YOLOX's 8,400 boxes are kept, and the instructions that run one after another.
+
+    Those are a warp's, in the busiest block of each launch. All the boxes have one class.
+    """
+    random = np.random.default_rng(0)
+    corners = random.random((1, 8400, 1, 2), "float32") * 620
+    boxes = np.concatenate([corners, corners + 8 + 12 * random.random(corners.shape, "float32")], 3)
+    inputs = [boxes, random.random((1, 8400, 1), "float32"), None, None]
+    with simulator.watching(architecture=90) as record:
+        *_, kept = _gpu.launch(library().ops["multiclass_nms"], inputs, [0.7, 0.0, 8400, 0, 0, 0])
+    return int(kept.numpy()[0]), record.in_busiest_blocks
+
+
 if __name__ == "__main__":
     found = [count(work) for work in workloads()]
     print(*found, sep="\n", file=sys.stderr)
+    crowded = "Multi-class NMS that keeps {:,} of 8,400 boxes\n  {:,} instructions in a row"
+    print(crowded.format(*crowded_nms()), file=sys.stderr)
     print(json.dumps([asdict(each) for each in found]))

@@ -60,3 +60,12 @@ def test_the_hot_part_is_the_innermost_loop_with_the_most_marks():
     listing = "\n".join(f"  /*{16 * i:04x}*/  {text} ;" for i, text in enumerate(code))
     assert machine_code.HotPart.of(listing, "HMMA") == machine_code.HotPart(code[3:6], 1)
     assert machine_code.HotPart.of(listing, "EXIT").instructions == ["MOV", "EXIT"]
+
+
+@pytest.mark.gpu
+@pytest.mark.more
+def test_nms_that_keeps_thousands_spreads_over_blocks():
+    gpu.need_simulator()
+    kept, instructions = counts.crowded_nms()
+    assert kept > 8000
+    assert 0 < instructions <= 3e6

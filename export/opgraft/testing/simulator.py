@@ -60,6 +60,7 @@ class Record:
     calls: Counter[str] = field(default_factory=Counter)
     launches: list[Launch] = field(default_factory=list)
     instructions: Counter[str] = field(default_factory=Counter)  # by opcode, for each warp
+    in_busiest_blocks: int = 0  # the instructions of each launch's busiest block, added up
     accessed_bytes: int = 0  # of device memory, each time that a thread reads or writes them
 
 
@@ -77,10 +78,10 @@ def library() -> ctypes.CDLL:
 
 
 def _take_record() -> Record:
-    faults, calls, launches, instructions = json.loads(library().simulator_take_record())
+    faults, calls, launches, instructions, busiest = json.loads(library().simulator_take_record())
     _faults.extend(faults)
     launches = [Launch(*each) for each in launches]
-    return Record(Counter(dict(calls)), launches, Counter(dict(instructions)))
+    return Record(Counter(dict(calls)), launches, Counter(dict(instructions)), busiest)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,9 @@
 // `collect` reads the scores and lists the candidates' keys, in any order. With a top_k, `narrow`
 // takes each pool's best. Then one block for each image suppresses. It finds and sorts only the
 // next chunk of keys, so no launch depends on how many candidates there could be.
+//
+// Where more than a chunk may be kept, comparing with the kept boxes is too much for one block. It
+// then takes a turn for each chunk of slots, and between turns `screen` does that on many blocks.
 #include "ops/multiclass_nms/op.h"
 #include "ops/nms/greedy.cuh"
 
@@ -10,7 +13,7 @@ namespace multiclass_nms_kernels {
 using namespace multiclass;
 
 constexpr int kScoresInFlight = 4;  // for each thread of `collect`
-constexpr int kChunk = 1024;
+constexpr int kMostTurns = 32;      // the last one takes all the candidates that are left
 constexpr int kDigitBits = 8;
 constexpr uint64_t kLastKey = ~uint64_t{0};
 static_assert(kThreads == 1 << kDigitBits);
@@ -195,31 +198,89 @@ OPGRAFT_DEVICE void sort_next(Stage<Box>& stage, const uint64_t* keys, int count
   sort_in_block(stage.chunk, padded);
 }
 
+// A turn starts with the candidate `start`. It ends before `end`, or runs on where that is 0.
 template <class Box, class T>
-__global__ void __launch_bounds__(kThreads, kLeastBlocks)
-    suppress(Lists<T> lists, const T* boxes, float threshold, Entry<Box>* kept, Results<T> out) {
+struct Turn {
+  struct Candidate {
+    Entry<Box> entry;
+    const T* coordinates;
+    int box, label;
+  };
+
+  OPGRAFT_DEVICE Candidate candidate(int64_t image, uint64_t key, bool compete) const {
+    const auto [box, label] = lists.classes(static_cast<int>(key));
+    const T* coordinates = boxes + lists.s.box_at(image, box, label) * Box::kCoordinates;
+    const Entry<Box> entry = {read_box<Box>(coordinates, 0, true), {}, compete ? 0 : label};
+    return {entry, coordinates, box, label};
+  }
+
+  OPGRAFT_DEVICE int kept_before(int64_t image) const {
+    return start > 0 ? static_cast<int>(out.count[image]) : 0;
+  }
+
+  Lists<T> lists;
+  const T* boxes;
+  float threshold;
+  CudaScratch<Box> scratch;
+  Results<T> out;
+  int start, end;
+};
+
+// A block compares one step of the turn's first chunk with as many of the kept boxes.
+template <class Box, class T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) screen(Turn<Box, T> turn) {
+  constexpr int kSteps = kChunk / kThreads;
+  const Settings& s = turn.lists.s;
+  const int shares = turn.start / kThreads, first = blockIdx.x % shares * kThreads;
+  const int place = blockIdx.x / shares % kSteps * kThreads + threadIdx.x;
+  const int64_t image = blockIdx.x / shares / kSteps, at = image * kChunk + place;
+  const int total = turn.lists.counts[image], count = turn.kept_before(image);
+  if (count >= s.slots || turn.start + place >= total) return;
+  const auto own = turn.candidate(image, turn.scratch.chunk[at], s.classes_compete(total));
+  const Entry<Box>* kept = turn.scratch.kept + image * s.slots;
+  for (int k = first; k < min(first + kThreads, count); k += kWordBits) {
+    if (!overlaps_with(own.entry, kept + k, count - k, turn.threshold)) continue;
+    turn.scratch.suppressed[at] = true;
+    break;
+  }
+}
+
+template <class Box, class T>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) suppress(Turn<Box, T> turn) {
   constexpr int kWidth = Box::kCoordinates;
   Stage<Box>& stage = shared<Stage<Box>>();
+  const auto& [lists, boxes, threshold, scratch, out, start, end] = turn;
   const Settings& s = lists.s;
-  const int64_t image = blockIdx.x;
+  const int64_t image = blockIdx.x, handed = image * kChunk;
   const int total = lists.counts[image], thread = threadIdx.x;
-  const bool compete = s.classes_compete(total);
-  kept += image * s.slots;
+  int count = turn.kept_before(image), screened = count;
+  if (start > 0 && (start >= total || count >= s.slots)) return;
+  Entry<Box>* kept = scratch.kept + image * s.slots;
   uint64_t after = 0;
-  int count = 0;
-  for (int done = 0; done < total && count < s.slots; done += kThreads) {
+  for (int done = start; done < total && count < s.slots; done += kThreads) {
     if (done % kChunk == 0) {
       const int size = min(kChunk, total - done);
-      sort_next(stage, lists.finalists + image * s.finalists(), total, after, total - done, size);
+      if (done == start && start > 0) {
+        for (int i = thread; i < size; i += kThreads) stage.chunk[i] = scratch.chunk[handed + i];
+        __syncthreads();
+      } else {
+        sort_next(stage, lists.finalists + image * s.finalists(), total, after, total - done, size);
+        screened = 0;
+      }
       after = stage.chunk[size - 1];
+      if (done == end && end > 0) {
+        for (int i = thread; i < size; i += kThreads)
+          scratch.chunk[handed + i] = stage.chunk[i], scratch.suppressed[handed + i] = false;
+        break;
+      }
     }
-    bool alive = done + thread < total;
-    const uint64_t key = alive ? stage.chunk[done % kChunk + thread] : after;
-    const auto [box, label] = lists.classes(static_cast<int>(key));
-    const T* coordinates = boxes + s.box_at(image, box, label) * kWidth;
-    const Entry<Box> own = {read_box<Box>(coordinates, 0, true), {}, compete ? 0 : label};
+    const int place = done % kChunk + thread;
+    bool alive = done + thread < total && !(screened && scratch.suppressed[handed + place]);
+    const uint64_t key = alive ? stage.chunk[place] : after;
+    const auto [own, coordinates, box, label] =
+        turn.candidate(image, key, s.classes_compete(total));
     stage.step[thread] = own;
-    for (int k = 0; alive && k < count; k += kWordBits)
+    for (int k = screened; alive && k < count; k += kWordBits)
       alive = !overlaps_with(own, kept + k, count - k, threshold);
     __syncthreads();
 
@@ -238,7 +299,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks)
     }
     __syncthreads();
   }
-  for (int slot = count + thread; slot < s.slots; slot += kThreads)
+  for (int slot = count + thread; start == 0 && slot < s.slots; slot += kThreads)
     out.write(image * s.slots + slot, nullptr, kWidth, 0.f, -1, -1);
   if (thread == 0) out.count[image] = min(count, s.slots);
 }
@@ -266,8 +327,17 @@ void run_steps(const Call& call) {
   launch(call, collect<T>, s.batch * blocks, 0, lists, Reals<T>(call, kScores),
          static_cast<float>(s.score_threshold), blocks);
   if (s.top_k > 0) launch(call, narrow<T>, s.batch * s.pools(), sizeof(Search), lists);
-  launch(call, suppress<Box, T>, s.batch, sizeof(Stage<Box>), lists, call.in<T>(kBoxes),
-         static_cast<float>(s.iou_threshold), scratch.kept, results);
+  const int64_t most_kept = std::min<int64_t>(s.slots, s.finalists());
+  const int turns =
+      static_cast<int>(std::clamp<int64_t>(ceil_div(most_kept, kChunk), 1, kMostTurns));
+  const float threshold = static_cast<float>(s.iou_threshold);
+  for (int i = 0; i < turns; ++i) {
+    const int start = i * kChunk, end = i + 1 < turns ? start + kChunk : 0;
+    const Turn<Box, T> turn = {lists, call.in<T>(kBoxes), threshold, scratch, results, start, end};
+    if (i > 0)
+      launch(call, screen<Box, T>, s.batch * (kChunk / kThreads) * (start / kThreads), 0, turn);
+    launch(call, suppress<Box, T>, s.batch, sizeof(Stage<Box>), turn);
+  }
 }
 
 }  // namespace multiclass_nms_kernels

@@ -105,17 +105,23 @@ struct CpuScratch {
   void *kept, *labels;
 };
 
+constexpr int kChunk = 1024;  // the candidates that CUDA sorts at a time
+
 template <class Box>
 struct CudaScratch {
   CudaScratch(const Settings& s, Workspace& space)
       : counts(space.take<int>(s.batch * (1 + s.pools()))),
         pooled(space.take<uint64_t>(s.top_k > 0 ? s.batch * s.candidates() : 0)),
         finalists(space.take<uint64_t>(s.batch * s.finalists())),
-        kept(space.take<nms::Entry<Box>>(s.batch * s.slots)) {}
+        kept(space.take<nms::Entry<Box>>(s.batch * s.slots)),
+        chunk(space.take<uint64_t>(s.slots > kChunk ? s.batch * kChunk : 0)),
+        suppressed(space.take<bool>(s.slots > kChunk ? s.batch * kChunk : 0)) {}
 
   int* counts;  // of each image's finalists, and then of each image's pools
   uint64_t *pooled, *finalists;
   nms::Entry<Box>* kept;
+  uint64_t* chunk;   // the sorted keys with which the next turn starts
+  bool* suppressed;  // for each of those, by a box of an earlier turn
 };
 
 }  // namespace multiclass

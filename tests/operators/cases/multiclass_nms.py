@@ -109,6 +109,15 @@ aligned.case(
     "chunks", lambda: inputs(nms.upright, 2, 1500, 3, 12), max_output=400, iou_threshold=0.125
 )
 aligned.case("stops_in_a_chunk", lambda: inputs(nms.upright, 1, 900, 4, 40), max_output=600)
+# CUDA takes a turn for each 1,024 slots, and the last turn takes all the candidates that are left.
+aligned.case("turns", lambda: inputs(nms.upright, 1, 1100, 3, 40), max_output=1100)
+aligned.case("fills_in_a_turn", lambda: inputs(nms.upright, 2, 700, 2, 900), max_output=1050)
+turned.case(
+    "ends_before_a_turn",
+    lambda: inputs(rotated.boxes, 2, 28, 41, 30),
+    max_output=1100,
+    score_threshold=5.75,
+)
 aligned.case(
     "degenerate", lambda: [nms.degenerate()[0][:, :, None], torch.rand(1, 60, 2)], max_output=90
 )

@@ -45,7 +45,8 @@ const char* simulator_take_record() {
   const std::lock_guard lock(machine().mutex);
   const Record record = std::exchange(machine().record, {});
   text = join("[", json_list(record.faults), ",", json_list(record.calls), ",",
-              json_list(record.launches), ",", json_list(record.instructions), "]");
+              json_list(record.launches), ",", json_list(record.instructions), ",",
+              record.in_busiest_blocks, "]");
   return text.c_str();
 }
 

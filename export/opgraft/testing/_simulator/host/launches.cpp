@@ -90,7 +90,9 @@ void launch(Machine& m, const cudaLaunchConfig_t& config, const void* stub, void
     const Launch described = {
         kernel, parameters, grid, block, shared_bytes, stream->device, m.settings.backwards != 0};
     m.streams.queue(stream, m.checked([&m, described, name = function.name] {
-      naming_the_kernel(name, [&] { run_grid(described, m.memory, m.record.instructions); });
+      naming_the_kernel(name, [&] {
+        m.record.in_busiest_blocks += run_grid(described, m.memory, m.record.instructions);
+      });
     }));
   });
 }

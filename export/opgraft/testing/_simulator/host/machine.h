@@ -36,6 +36,7 @@ struct Record {
   std::map<std::string, int64_t> calls;
   std::vector<Launched> launches;
   InstructionCounts instructions;
+  int64_t in_busiest_blocks = 0;
 };
 
 // An error that a correct host may meet, unlike a fault.

@@ -38,19 +38,23 @@ class Grid {
 
   ~Grid() { block_.memory.forget_accesses(); }
 
-  void run(InstructionCounts& counts) {
+  int64_t run(InstructionCounts& counts) {
+    int64_t most = 0;
     for (uint32_t i = 0, blocks = launch_.blocks.count(); i < blocks; ++i) {
       const uint32_t index = launch_.backwards ? blocks - 1 - i : i;
+      in_this_block_ = 0;
       try {
         run_block(index);
       } catch (const Fault& fault) {
         fail(fault.what(), "\n  at ", code_[running_].opcode, ", instruction ", running_,
              ", near thread ", block_.clock.thread, " of block ", index);
       }
+      most = std::max(most, in_this_block_);
     }
     for (size_t i = 0; i < code_.size(); ++i) {
       if (counts_[i]) counts[code_[i].opcode] += counts_[i];
     }
+    return most;
   }
 
  private:
@@ -149,7 +153,7 @@ class Grid {
   std::optional<int> run_group(Warp& warp, Group group) {
     for (auto& [at, lanes] = group; ready_.empty() || at < ready_.back().at;) {
       const Instruction& instruction = code_.at(running_ = at++);
-      ++counts_[running_];
+      ++counts_[running_], ++in_this_block_;
       Mask active = lanes;
       if (instruction.guard >= 0) {
         const Mask holds = warp.registers[instruction.guard].true_lanes();
@@ -188,6 +192,7 @@ class Grid {
   Block block_;
   std::vector<Warp> warps_;
   std::vector<int64_t> counts_;
+  int64_t in_this_block_ = 0;
   int running_ = 0;
   std::vector<Group> ready_;
   std::map<int, Mask> waiting_;  // at a collective instruction, for the rest of their warp
@@ -195,8 +200,8 @@ class Grid {
 
 }  // namespace
 
-void run_grid(const Launch& launch, DeviceMemory& memory, InstructionCounts& counts) {
-  Grid(launch, memory).run(counts);
+int64_t run_grid(const Launch& launch, DeviceMemory& memory, InstructionCounts& counts) {
+  return Grid(launch, memory).run(counts);
 }
 
 }  // namespace simulator

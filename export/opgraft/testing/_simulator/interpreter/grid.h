@@ -27,7 +27,8 @@ struct Launch {
 // How many times a warp ran each opcode.
 using InstructionCounts = std::map<std::string, int64_t>;
 
-// Throws a fault that names the block, the thread and the instruction.
-void run_grid(const Launch& launch, DeviceMemory& memory, InstructionCounts& counts);
+// Gives how many instructions the busiest block ran. Throws a fault that names the block, the
+// thread and the instruction.
+int64_t run_grid(const Launch& launch, DeviceMemory& memory, InstructionCounts& counts);
 
 }  // namespace simulator
