@@ -66,10 +66,10 @@ def channels_moved_last(images: Tensor, channels_last: int) -> Tensor:
 @script()
 def channels_moved_back(pixels: Tensor, channels_last: int) -> Tensor:
     """The reverse of `channels_moved_last`."""
-    if channels_last == 0:
-        images = op.Transpose(pixels, perm=[0, 3, 1, 2])
-    else:
+    if channels_last == 1:
         images = op.Identity(pixels)
+    else:
+        images = op.Transpose(pixels, perm=[0, 3, 1, 2])
     return images
 
 

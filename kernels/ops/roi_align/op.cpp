@@ -32,7 +32,7 @@ Dims pooled_shape(Shapes& s, int boxes, int fields, const Dim& channels) {
   s.expect(boxes, {given[0], fields}, axes);
   const MapDims pooled = {given[0], channels, s.attrs.integer("output_height"),
                           s.attrs.integer("output_width")};
-  return pooled.in_layout(s.attrs.integer("channels_last"));
+  return pooled.in_layout(s.attrs.integer("channels_last") == 1);
 }
 
 Dims pairs_of(Dims dims) {
@@ -51,12 +51,12 @@ void pyramid_shapes(Shapes& s) {
 }
 
 void argmax_shapes(Shapes& s) {
-  require(s.attrs.integer("channels_last"), "expected channels_last to be 1");
+  require(s.attrs.integer("channels_last") == 1, "expected channels_last to be 1");
   s.output(pairs_of(pooled_shape(s, 0, 0, check_pyramid(s, 1))));
 }
 
 void backward_shapes(Shapes& s) {
-  require(s.attrs.integer("channels_last"), "expected channels_last to be 1");
+  require(s.attrs.integer("channels_last") == 1, "expected channels_last to be 1");
   require(s.has(kArgmax) == (s.attrs.choice("mode") == "max"),
           "expected argmax in the mode max, and in no other");
   check_pyramid(s, kLike);
@@ -81,7 +81,7 @@ Dims check_deformable(Shapes& s) {
 void deformable_shapes(Shapes& s) { s.output(check_deformable(s)); }
 
 void deformable_backward_shapes(Shapes& s) {
-  require(s.attrs.integer("channels_last"), "expected channels_last to be 1");
+  require(s.attrs.integer("channels_last") == 1, "expected channels_last to be 1");
   s.expect(kDeformedGrad, check_deformable(s), "[K, output_height, output_width, C]");
   for (int input : {kInput, kOffset}) s.output(s.input(input));
 }
@@ -171,6 +171,8 @@ Op describe_pyramid_roi_align() {
                 .image = true}};
   op.attrs[2] = {"spatial_scales", AttrType::kFloats,
                  "from the boxes' units to each level's pixels", kLeastScale, kLargestScale};
+  op.attrs.back() = {"channels_last", AttrType::kInt,
+                     "1 if channels are the last axis, or 2 if only those of `features` are", 0, 2};
   op.attrs.push_back({"finest_scale", AttrType::kFloat,
                       "a box of twice this size is the smallest on the second level", kLeastScale,
                       kLargestScale});

@@ -239,7 +239,7 @@ inline int64_t channels_of_levels(const Call& call) {
 template <class T, class Element>
 Planes<T> output_of(const Call& call, const Pooling<T, Element>& pooling) {
   return {call.out<T>(0), pooling.channels, pooling.bins(),
-          call.problem.attrs.integer("channels_last") != 0};
+          call.problem.attrs.integer("channels_last") == 1};
 }
 
 inline bool takes_max(const Call& call) {

@@ -67,7 +67,7 @@ def pyramid_reference(boxes, features, **attrs):
             output[k] = math.nan
         else:
             output[k] = found[0].mean(-1) if a["mode"] == "avg" else found[0].max(-1).values
-    return output.movedim(1, 3) if a["channels_last"] else output
+    return output.movedim(1, 3) if a["channels_last"] == 1 else output
 
 
 def reference(input, boxes, spatial_scale, **attrs):
@@ -195,6 +195,10 @@ for name, levels, count, attrs in SOME:
 rotated.case("clockwise", lambda: [levels_of()[0], boxes_of(5, True)], clockwise=1)
 pyramid.case("enlarged", lambda: [boxes_of(9), levels_of()], box_scale=1.5)
 rotated_pyramid.case("enlarged", lambda: [boxes_of(9, True), levels_of()], box_scale=1.5)
+pyramid.case("last_to_planes", lambda: [boxes_of(5), levels_of(8, last=True)], channels_last=2)
+rotated_pyramid.case(
+    "last_to_planes", lambda: [boxes_of(5, True), levels_of(last=True)], channels_last=2, mode="max"
+)
 pyramid.case("one_level", lambda: [boxes_of(4), levels_of()[:1]], spatial_scales=[0.5])
 pyramid.case(
     "eight_levels",

@@ -49,7 +49,8 @@ def _of_levels(saved: Any, grad: Tensor, levels: Sequence[Tensor], shapes: Any) 
     if saved.mode == "max":
         winners = argmax(saved.boxes, [level.movedim(axis, 3) for level in levels], **attrs)
     sizes = [(*shape[:axis], *shape[axis + 1 :]) for shape in shapes]
-    found = gradients(grad.movedim(axis, 3), saved.boxes, winners, sizes, **attrs)
+    grad = grad if saved.channels_last == 1 else grad.movedim(1, 3)
+    found = gradients(grad, saved.boxes, winners, sizes, **attrs)
     return [each.movedim(3, axis) for each in found]
 
 

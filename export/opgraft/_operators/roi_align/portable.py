@@ -35,6 +35,9 @@ def level_by_level(graph: OnnxGraph) -> None:
             continue
         with graph.attempt(node):
             new, (given, *levels) = graph.builder(node), list(filter(None, node.inputs))
+            if attrs["channels_last"] == 2:  # which a single level does not take
+                levels = [new.op("Transpose", each, perm=[0, 3, 1, 2]) for each in levels]
+                attrs["channels_last"] = 0
             choice = {n: attrs[n] for n in ("spatial_scales", "finest_scale", "box_scale")}
             level, boxes = new.results(_levels_and_boxes, given, **choice)
             pooled = given
