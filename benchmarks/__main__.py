@@ -18,16 +18,35 @@ from opgraft._core.files import write_atomically
 from opgraft._core.native import library
 from opgraft.testing import simulator
 
-from . import cpu, detectors, frames, gpu, lidar, masks, models, pictures, report, scaling
+from . import (
+    cpu,
+    detectors,
+    export,
+    frames,
+    gpu,
+    int8,
+    lidar,
+    masks,
+    models,
+    pictures,
+    report,
+    scaling,
+    yolo,
+)
+from .given import NotGiven
 
 GROUPS = {f"cpu/{group.__name__}": group for group in cpu.GROUPS}
 GROUPS |= {f"gpu/{group.__name__}": group for group in gpu.GROUPS}
 GROUPS |= {"cpu/resize": pictures.resize_on_cpu, "gpu/resize": pictures.resize_on_gpu}
 GROUPS |= {"cpu/masks": masks.masks_on_cpu, "gpu/masks": masks.masks_on_gpu}
 GROUPS |= {"cpu/portable_nms": frames.portable_nms, "cpu/lidar": lidar.lidar_on_cpu}
+GROUPS |= {"cpu/yolo": yolo.outside_the_network}
+GROUPS |= int8.GROUPS | {"export/time": export.export_time}
 GROUPS |= scaling.GROUPS | {f"models/{name}": group for name, group in models.GROUPS.items()}
 GROUPS |= {f"detectors/{name}": group for name, group in detectors.GROUPS.items()}
 COUNTS = "cuda/counts"
+# The groups whose time is mostly that of our CPU kernels.
+_KERNELS = [*cpu.KERNELS, pictures.resize_on_cpu, masks.masks_on_cpu, lidar.lidar_on_cpu]
 
 
 def _counts() -> list[dict[str, Any]]:
@@ -41,7 +60,7 @@ def _counts() -> list[dict[str, Any]]:
 
 def _with_avx2(chosen: list[str]) -> list[dict[str, Any]]:
     """In another process, as the library picks its instruction set once. Peers keep AVX-512."""
-    names = [name for name in chosen if GROUPS.get(name) in (*cpu.KERNELS, pictures.resize_on_cpu)]
+    names = [name for name in chosen if GROUPS.get(name) in _KERNELS]
     if library().cpu != "avx512" or not names:
         return []
     with tempfile.TemporaryDirectory() as folder:
@@ -101,13 +120,17 @@ def main() -> None:
         except ModuleNotFoundError as error:
             skipped.append(name)
             print(f"{name} is skipped, as {error.name} is not installed", flush=True)
+        except NotGiven as error:
+            skipped.append(name)
+            print(f"{name} is skipped, as {error}", flush=True)
         except Exception:
             failed[name] = traceback.format_exc()
             print(f"{name} FAILED\n{failed[name]}", flush=True)
         save()
-    results["rows_with_avx2"] = _with_avx2(chosen)
+    results["rows_with_avx2"] = with_avx2 = _with_avx2(chosen)
     results["counts"] = _counts() if COUNTS in chosen else []
     save()
+    print(report.overview({library().cpu: rows} | ({"avx2": with_avx2} if with_avx2 else {})))
     report.chart(rows, title, options.out / "chart.svg")
     verdicts = [target["met"] for row in rows for target in row["targets"]]
     print(f"With {library().cpu}, {sum(verdicts)} of {len(verdicts)} targets are met.")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import Tensor
 
 import opgraft
@@ -143,7 +144,7 @@ def attention() -> Iterator[Row]:
 def three_level_attention() -> Iterator[Row]:
     """Twelve samples for each head, as RT-DETR and D-FINE have, which do not fill a vector."""
     for (height, width, queries), points in itertools.product(
-        [(50, 66, 4356), (80, 80, 300)], [None, [3, 6, 3]]
+        [(46, 72, 4356), (80, 80, 300)], [None, [3, 6, 3]]
     ):
         work = workloads.attention(1, 32, height, width, queries, depth=3, points=points)
         yield _row(work, 12, {})
@@ -201,6 +202,23 @@ def rotated_iou() -> Iterator[Row]:
     yield Row(work.name, on_cpu(rivals))
 
 
+def focal_loss() -> Iterator[Row]:
+    """Eager, with its gradient."""
+    logits, labels = torch.randn(200_000, 80, requires_grad=True), torch.randint(81, (200_000,))
+    hits = F.one_hot(labels, 81)[:, :80].float()
+    for gamma in (2.0, 1.5):
+        losses = {
+            "ours": partial(ops.sigmoid_focal_loss, logits, labels, gamma),
+            "torchvision": partial(torchvision.ops.sigmoid_focal_loss, logits, hits, gamma=gamma),
+        }
+        rivals = {
+            name: lambda loss=loss: torch.autograd.grad(loss(reduction="sum"), logits)
+            for name, loss in losses.items()
+        }
+        name = f"Sigmoid focal loss of {list(logits.shape)} with its gradient, gamma {gamma}"
+        yield Row(name, on_cpu(rivals, rounds=4))
+
+
 def call_overhead() -> Iterator[Row]:
     """The whole time of an eager call on a few elements."""
     x, shift, one = torch.randn(1, 2, 2, 4), torch.ones(1, 2, dtype=torch.int32), torch.ones(2)
@@ -247,5 +265,6 @@ KERNELS = [
     nms,
     multiclass_nms,
     rotated_iou,
+    focal_loss,
 ]
 GROUPS = [*KERNELS, call_overhead, start_up]

@@ -17,10 +17,12 @@ _PEER, _NAME = (
     "Masks of {} objects from {} prototypes, at {}x{}".format(*gpu.MASKS),
 )
 _PIXELS_IN_A_CELL = 12  # as with YOLO at 640, for a frame of 1080p
-_TOLERANCE = 1e-2  # relative L2, so one pixel in 10,000 may fall the other way
+TOLERANCE = 1e-2  # relative L2, so one pixel in 10,000 may fall the other way
 
 
-def _plain(prototypes: Tensor, coefficients: Tensor, boxes: Tensor, frame: list[int]) -> Tensor:
+def plain_masks(
+    prototypes: Tensor, coefficients: Tensor, boxes: Tensor, frame: list[int]
+) -> Tensor:
     logits = (coefficients @ prototypes.flatten(1)).unflatten(1, prototypes.shape[1:])
     masks = torch.nn.functional.interpolate(logits[None], frame, mode="bilinear")[0] > 0
     rows, columns = (torch.arange(side, device=boxes.device) for side in frame)
@@ -41,14 +43,14 @@ def _rivals(device: str) -> Rivals:
     inputs = [each.to(device) for each in made]
     return {
         "ours": partial(ops.assemble_masks, *inputs, frame),
-        _PEER: partial(_plain, *inputs, frame),
+        _PEER: partial(plain_masks, *inputs, frame),
     }
 
 
 def masks_on_cpu() -> Iterator[Row]:
-    yield Row(_NAME, on_cpu(_rivals("cpu"), _TOLERANCE), [Target(_PEER, at_least=5)])
+    yield Row(_NAME, on_cpu(_rivals("cpu"), TOLERANCE), [Target(_PEER, at_least=5)])
 
 
 def masks_on_gpu() -> Iterator[Row]:
-    timings = gpu.on_gpu(_rivals("cuda"), _TOLERANCE, graphs=False)
+    timings = gpu.on_gpu(_rivals("cuda"), TOLERANCE, graphs=False)
     yield Row(_NAME, timings, [Target(_PEER, at_least=5)])

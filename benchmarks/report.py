@@ -1,5 +1,6 @@
 """Rows, their targets, and how they are shown: as a table, as JSON and as a chart."""
 
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,21 @@ def table(row: dict[str, Any]) -> str:
         )
     lines += [f"  {'met' if each['met'] else 'MISSED'}: {each['text']}" for each in row["targets"]]
     return "\n".join(lines + [f"  {note}" for note in row["notes"]])
+
+
+def overview(rows: dict[str, list[dict[str, Any]]]) -> str:
+    """A line for each target, and a column for each instruction set that the rows ran with."""
+    cells: dict[str, str] = {}
+    for row in itertools.chain(*rows.values()):
+        for target in row["targets"]:
+            limit = (
+                f"<= {target['at_most']:.3g}" if target["at_most"] else f">= {target['at_least']}"
+            )
+            name = f"{row['name']}: {limit} x {target['rival']}, in {target['of']}"
+            verdict = "" if target["met"] else "MISSED"
+            cells[name] = cells.get(name, "") + f"{target['ratio']:8.2f} {verdict:7}"
+    header = "".join(f"{name:>8}{'':8}" for name in rows)
+    return "\n".join([header, *(f"{cell:{len(header)}}{name}" for name, cell in cells.items())])
 
 
 def chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:

@@ -10,7 +10,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import gpu as rows
 from benchmarks import scaling, timing, workloads
-from benchmarks.report import Row
+from benchmarks.report import Row, Target, overview
 from opgraft.testing import _backends as backends
 from opgraft.testing import _gpu as gpu
 from opgraft.testing import simulator
@@ -106,11 +106,24 @@ def test_rows_are_kept_when_a_later_one_fails(monkeypatch, tmp_path):
     def lacking():
         yield __import__("a_missing_peer")
 
-    monkeypatch.setattr(command, "GROUPS", {"failing": failing, "lacking": lacking})
-    monkeypatch.setattr(sys, "argv", ["benchmarks", "failing", "lacking", "--out", str(tmp_path)])
+    groups = {"failing": failing, "lacking": lacking, "unnamed": command.GROUPS["int8/yolo"]}
+    monkeypatch.delenv("PICTURES", raising=False)
+    monkeypatch.setattr(command, "GROUPS", groups)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *groups, "--out", str(tmp_path)])
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     with pytest.raises(SystemExit, match="These failed: failing"):
         command.main()
     assert "after 1 saved row" in saved()["failed"]["failing"]
-    assert saved()["not_measured"] == ["lacking"]
+    assert saved()["not_measured"] == ["lacking", "unnamed"]
+
+
+def test_the_overview_has_a_column_for_each_instruction_set():
+    def rows(seconds):
+        timings = {"ours": timing.Timing(seconds), "peer": timing.Timing(6)}
+        return [Row("a row", timings, [Target("peer", at_least=3)]).as_json("group")]
+
+    header, line = overview({"avx512": rows(1), "avx2": rows(3)}).splitlines()
+    assert header.split() == ["avx512", "avx2"]
+    assert line.split()[:3] == ["6.00", "2.00", "MISSED"]
+    assert line.endswith("a row: >= 3 x peer, in seconds")
