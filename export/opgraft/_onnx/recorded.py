@@ -1,5 +1,6 @@
 """Reads what pictures.py describes from a file's metadata, which may have been edited."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -38,13 +39,20 @@ def parse_preparation(text: str, origin: object) -> Preparation:
     return parsed(_preparation, text, origin)
 
 
+@functools.lru_cache(64)  # as every frame of a video asks again
+def _recorded(make: Callable[..., Any], key: str, text: str) -> Any:
+    return parsed(make, text, f"the model's {key}")
+
+
 def postprocessing_in(metadata: Mapping[str, str]) -> Postprocessing:
-    text = metadata.get(POSTPROCESSING, "{}")
-    return parsed(Postprocessing, text, f"the model's {POSTPROCESSING}")
+    found: Postprocessing = _recorded(
+        Postprocessing, POSTPROCESSING, metadata.get(POSTPROCESSING, "{}")
+    )
+    return found
 
 
 def frames_in(metadata: Mapping[str, str]) -> Frames | None:
-    return parsed(Frames, metadata[FRAMES], f"the model's {FRAMES}") if FRAMES in metadata else None
+    return _recorded(Frames, FRAMES, metadata[FRAMES]) if FRAMES in metadata else None
 
 
 def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
@@ -60,9 +68,11 @@ def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
         >>> runtime.preparation_in(opgraft.load("detector.onnx").metadata).channels
         'rgb'
     """
-    if PREPARATION not in metadata:
-        return None
-    return parse_preparation(metadata[PREPARATION], f"the model's {PREPARATION}")
+    return (
+        _recorded(_preparation, PREPARATION, metadata[PREPARATION])
+        if PREPARATION in metadata
+        else None
+    )
 
 
 def class_names_in(metadata: Mapping[str, str]) -> list[str] | None:
