@@ -1,6 +1,6 @@
 """Unmodified models: exported, verified, built, and timed beside their stock exports.
 
-Each export runs in a process of its own, so that its time and peak memory can be read.
+Each export runs in a process of its own, so that its CPU time and peak memory can be read.
 """
 
 import functools
@@ -40,7 +40,7 @@ def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
     model, path, result = entry.model.eval(), folder / f"{how}.onnx", {"weights": entry.weights}
     options = entry.options
     np.save(folder / "x.npy", entry.example[0].numpy())
-    start = time.perf_counter()
+    start = time.process_time()
     if how == "stock":
         torch.onnx.export(model, entry.example, path, external_data=False, verbose=False, **options)
     else:
@@ -50,7 +50,7 @@ def _export(name: str, how: str, folder: Path) -> dict[str, Any]:
         result["rewrites"] = Counter(finding.rule for finding in report.rewrites)
         result["left"] = len(report.near_misses)
         result["error"] = max(check.error for check in report.checks)
-    result["seconds"] = time.perf_counter() - start
+    result["seconds"] = time.process_time() - start
     return result | {"megabytes": resident_peak() / 2**20}
 
 
