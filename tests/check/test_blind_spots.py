@@ -69,6 +69,15 @@ def test_small_values_of_any_kind_are_held_to_their_own_size(shape, part):
     assert error_in(np.where(small, -want, want), want)[0] > 1
 
 
+def test_one_small_value_among_zeros_is_no_kind_of_its_own():
+    """As the sides of clipped boxes are, where one box lies almost outside the picture."""
+    want = np.concatenate([np.zeros(78), [0.0257], np.geomspace(0.4, 150, 179)])[None]
+    got = np.where(want == 0.0257, 0.0006, want)
+    assert error_in(got, want)[0] < 1e-4
+    rows = np.pad(np.tile([0.01, 100], (3, 1)), [(0, 97), (0, 0)])  # a few scores still are one
+    assert error_in(rows * [2, 1], rows)[0] == pytest.approx(1)
+
+
 @pytest.mark.parametrize("fill", [-1e4, -3e38, -np.inf])
 def test_a_masks_fill_hides_nothing(fill):
     values, masked = np.random.default_rng(0).normal(size=(2, 20, 20))

@@ -64,8 +64,11 @@ def _errors_of_small_parts(got: Array, want: Array, axis: int) -> Iterator[float
         if peaks[leading] > _FAINTEST * peaks[largest] and 2 * used[leading] >= used[largest]:
             ours, theirs = (each.take(order[:count], axis) for each in (got, want))
             # A few quiet channels among many share the others' noise, so they count for less.
-            weight = np.clip(_OUTLIER * count / len(peaks), 1 / _OUTLIER, 1)
-            yield float(weight * relative_l2(ours, theirs)) if theirs.size >= _FEWEST else 0.0
+            # Slices of zeros, as after a clip, make no kind of one value that lies beside them.
+            quiet = np.count_nonzero(peaks[order[:count]])
+            weight = np.clip(_OUTLIER * quiet / len(peaks), 1 / _OUTLIER, 1)
+            if quiet * theirs.size // count >= _FEWEST:
+                yield float(weight * relative_l2(ours, theirs))
 
 
 def error_in(got: Array, want: Array, holds: Holds | None = None) -> tuple[float, str]:
