@@ -185,13 +185,13 @@ class Meter:
         return {DETECTIONS: error} | {name: others[name] for name in others if name in extras}
 
     def speed_up(self, original: Skeleton, model: Skeleton) -> float:
-        """On this CPU, from the best of a few runs of each on one sample."""
+        """On this CPU, from the best of a few runs of each on one sample, in turn."""
         log.info("Timing both files")
-        feeds, seconds = load_arrays(self._samples[0]), []
-        for each in (original, model):
-            run = functools.partial(run_as, start(each), feeds)
-            seconds.append(min(timeit.repeat(run, number=1, repeat=_TIMED_RUNS)))
-        return seconds[0] / seconds[1]
+        feeds = load_arrays(self._samples[0])
+        runs = [functools.partial(run_as, start(each), feeds) for each in (original, model)]
+        rounds = [[timeit.timeit(run, number=1) for run in runs] for _ in range(_TIMED_RUNS)]
+        before, after = map(min, zip(*rounds, strict=True))
+        return float(before / after)
 
     def costs(
         self, results: Mapping[str, Collection[str]], quantized: Callable[[Skeleton, str], Skeleton]
