@@ -24,7 +24,7 @@ from .masks import TOLERANCE, plain_masks
 from .report import Row, Target
 from .timing import on_cpu
 
-_PEER = "OpenCV and PyTorch"
+_PEER, _ALONE = "OpenCV and PyTorch", "the same, on one thread"
 _FRAME, _SIDE, _ROWS, _TOP = [1080, 1920], 640, 360, 140  # the frame fills these rows of the input
 _CANDIDATES, _CLASSES, _PROTOTYPES, _STRIDE = 8400, 80, 32, 4
 _LEAST, _IOU, _SLOTS, _TWINS = 0.25, 0.7, 300, 10
@@ -93,6 +93,16 @@ def _usual(runner: Runner, frame: Any) -> list[Any]:
     return [boxes, scores[kept], labels[kept], *masks]
 
 
+def _on_one_thread(runner: Runner, frame: Any) -> list[Any]:
+    """Which can be the faster way, as the three libraries' idle threads spin against each other."""
+    import cv2
+
+    cv2.setNumThreads(1), torch.set_num_threads(1)
+    found = _usual(runner, frame)
+    cv2.setNumThreads(THREADS), torch.set_num_threads(THREADS)
+    return found
+
+
 def outside_the_network() -> Iterator[Row]:
     frame = torch.randint(256, (*_FRAME, 3), dtype=torch.uint8).numpy()
     for objects, masks in ((20, False), (300, False), (20, True)):
@@ -103,6 +113,8 @@ def outside_the_network() -> Iterator[Row]:
             load = partial(opgraft.load, device="cpu", threads=THREADS)
             rivals = {"ours": partial(_ours, load(finished), frame)}
             rivals[_PEER] = partial(_usual, load(raw), frame)
+            rivals[_ALONE] = partial(_on_one_thread, load(raw, threads=1), frame)
         title = f"A YOLO outside its network, {objects} objects{' with masks' if masks else ''}"
         timings = on_cpu(rivals, TOLERANCE if masks else 1e-5)
-        yield Row(title, timings, [Target(_PEER, at_least=4 if masks else 2)])
+        fastest = min(_PEER, _ALONE, key=lambda peer: timings[peer].seconds)
+        yield Row(title, timings, [Target(fastest, at_least=4 if masks else 2)])
