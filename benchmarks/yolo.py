@@ -24,7 +24,7 @@ from .masks import TOLERANCE, plain_masks
 from .report import Row, Target
 from .timing import on_cpu
 
-_PEER, _ALONE = "OpenCV and PyTorch", "the same, on one thread"
+_PEER, _ALONE = "OpenCV and PyTorch", "those on one thread"
 _FRAME, _SIDE, _ROWS, _TOP = [1080, 1920], 640, 360, 140  # the frame fills these rows of the input
 _CANDIDATES, _CLASSES, _PROTOTYPES, _STRIDE = 8400, 80, 32, 4
 _LEAST, _IOU, _SLOTS, _TWINS = 0.25, 0.7, 300, 10
