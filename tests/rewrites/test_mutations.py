@@ -38,6 +38,7 @@ class Pattern:
     inputs: Callable  # from the batch, height, width and scale
     dynamic: list
     batch: int = 1  # of the example
+    places: int = 1
 
 
 def parts():
@@ -115,7 +116,17 @@ def normed_rows(m, x, table):
     return m.row_norm(ops.sparse_conv3d(x, table, m.taps)).relu()
 
 
+def two_heads(_, fine, coarse):
+    boxes = fine.new_tensor([[0, 0, 0, 3, 2], [0, 1, 0, 9, 8]])
+    first, second = (
+        ops.pyramid_roi_align([fine, coarse], boxes + move, 2, [1, 0.5], finest_scale=3)
+        for move in (0, fine.new_tensor([0, 1, 1, 1, 1]))
+    )
+    return first - second
+
+
 PATTERNS = {
+    "two heads": Pattern("shared pyramid", two_heads, images(4, 4), [IMAGE] * 2, places=2),
     "sparse norm": Pattern("sparse norm", normed_rows, rows, [{0: "n"}] * 2),
     "batch norm": Pattern("norm", lambda m, x: m.norm(m.transposed(x)), images(4), [IMAGE]),
     "spelled norm": Pattern("norm", lambda m, x: spelled_norm(m, m.conv(x)), images(4), [IMAGE]),
@@ -187,7 +198,7 @@ def test_mutants(name):
 
     changed = copy_of(program)
     done, missed = rewrite(changed)
-    assert ([each.rule for each in done], missed) == ([pattern.rule], [])
+    assert ([each.rule for each in done], missed) == ([pattern.rule] * pattern.places, [])
     for each in (pattern.inputs(*sizes) for sizes in SIZES):
         torch.testing.assert_close(result_of(program, each), model(*each))
     assert_equivalent(changed, program, pattern, "the pattern itself")
