@@ -65,12 +65,14 @@ struct Tiling {
 
 // A block's results by channel. The padding spreads a pixel's lanes over the banks.
 template <int kWidth>
-using Staged = float[kLanesPerPixel * kWidth][kPixelsPerBlock + 1];
+struct Staged {  // not an alias of the array, on which nvcc 12.0 crashes
+  float values[kLanesPerPixel * kWidth][kPixelsPerBlock + 1];
+};
 
 // compute(pixel, channel, results) adds kWidth channels of a pixel to `results`, which start as 0.
 template <int kWidth, class T, class Compute>
 OPGRAFT_DEVICE void write_tile(const Planes<T>& out, const Tile& tile, Compute compute) {
-  auto& staged = shared<Staged<kWidth>>();
+  auto& staged = shared<Staged<kWidth>>().values;
   const int pixels = min(kPixelsPerBlock, out.pixels - tile.first_pixel);
   const int channels = static_cast<int>(
       min(int64_t{kLanesPerPixel * kWidth}, tile.last_channel - tile.first_channel));
