@@ -66,6 +66,31 @@ def test_a_detector_passes(nms, precision, rewrite, tmp_path):
     )
 
 
+class Upright(torch.nn.Module):
+    """As a rotated detector's second stage asks of each chosen box, for each class."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.corners = torch.nn.Conv1d(4, 4, 1, bias=False)
+        self.corners.weight.data = 1.01 * torch.eye(4)[..., None]
+        self.growth = torch.nn.Parameter(1 + torch.rand(classes))
+
+    def forward(self, boxes, logits):
+        rows = torch.cat([self.corners(boxes.T).T, logits.sigmoid()[:, None]], 1)
+        x1, y1, x2, y2, _ = rows[logits.topk(20)[1]].T[..., None]
+        widths, heights = (x2 - x1) * self.growth, (y2 - y1) * self.growth
+        return torch.where(widths > heights, widths, heights)
+
+
+@pytest.mark.parametrize("classes", [1, 15])
+def test_a_slivers_side_has_the_error_of_its_corners(classes, tmp_path):
+    boxes = torch.cat([10 * torch.rand(30, 2), 30 + 100 * torch.rand(30, 2)], 1)
+    boxes[-1, ::2] = torch.tensor([127.8, 127.94])
+    model, inputs = Upright(classes), (boxes, torch.linspace(-3, 3, 30))
+    path = opgraft.to_onnx(model, inputs, tmp_path / "m.onnx", precision="fp16").path
+    assert verify(edited(path, change_weight("growth", lambda w: w * 1.05)), path).mismatch
+
+
 def test_exact_ties_may_fall_in_any_order(tmp_path):
     model = Model(lambda _, x: (x.relu().topk(700)[1], (x > 0).long().topk(300)[1]))
     assert flips(opgraft.to_onnx(model, torch.randn(1000), tmp_path / "m.onnx"))

@@ -71,8 +71,13 @@ def _errors_of_small_parts(got: Array, want: Array, axis: int) -> Iterator[float
                 yield float(weight * relative_l2(ours, theirs))
 
 
-def error_in(got: Array, want: Array, holds: Holds | None = None) -> tuple[float, str]:
-    """As `difference`, but the worst of the whole and of each part that has smaller values."""
+def error_in(
+    got: Array, want: Array, holds: Holds | None = None, of_one_kind: bool = False
+) -> tuple[float, str]:
+    """As `difference`, but the worst of the whole and of each part that has smaller values.
+
+    A tensor that is known to be `of_one_kind` has no such parts.
+    """
     error, reason = difference(got, want)
     if reason or not error:
         return error, reason
@@ -80,7 +85,7 @@ def error_in(got: Array, want: Array, holds: Holds | None = None) -> tuple[float
     if holds == "probabilities" or (holds and want.min() >= 0 and want.max() <= 1):
         return probability_error(got, want, [*range(want.ndim)]), ""
     errors = [relative_l2(got, want)]
-    for axis in range(want.ndim):
+    for axis in () if of_one_kind else range(want.ndim):
         others = tuple(each for each in range(want.ndim) if each != axis)
         scores = ((want >= 0) & (want <= 1)).all(others)
         if holds and scores.any() and not scores.all():

@@ -13,6 +13,7 @@ from .._onnx.skeleton import FLOATS, Skeleton
 
 STEPS = ("Floor", "Ceil", "Round", "Sign")
 CASTS = ("Cast", "CastLike")
+COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 # These give integers or booleans that do not depend on the size of a value.
 _INDIFFERENT = {"Shape", "Size", "IsNaN", "IsInf", "Dropout", "EyeLike", "Multinomial", "Bernoulli"}
 # Their steps are within an INT8 file's tolerance, and exposing them would stop the integer kernels.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from .._onnx.model import names_of
 from .._onnx.skeleton import Skeleton
 from .comparing import count_outliers, difference, error_in, is_blank, past_tolerance, relative_l2
-from .decisions import CASTS, STEPS, decisions_in
+from .decisions import CASTS, COMPARISONS, STEPS, decisions_in
 from .probabilities import LOGITS, probabilities_in
 from .watching import Choice, Seen
 
@@ -75,9 +75,15 @@ class Judge:
             name for d in decisions for name in names_of(d.node.outputs)
         )
         self._limits = {name: limits[name] for name in limits.keys() - self.decided}
+        # Such as the sides of the chosen boxes. A sliver's has the error of its corners, and is
+        # neither a probability nor a smaller kind of value.
+        compared = {name for d in decisions if d.kind in COMPARISONS for name in d.inputs.values()}
+        outputs = names_of(skeleton.model.graph.outputs)
+        self._of_one_kind = compared.intersection(self.decided).difference(outputs)
 
     def _error(self, name: str, ours: NDArray[Any], theirs: NDArray[Any]) -> tuple[float, str]:
-        error, reason = error_in(ours, theirs, holds := self.holds.get(name))
+        holds = self.holds.get(name)
+        error, reason = error_in(ours, theirs, holds, name in self._of_one_kind)
         limit = self._limits.get(name) if holds != "probabilities" else None
         if limit and not reason and (whole := difference(ours, theirs)[0]) > limit:
             return whole, past_tolerance(whole, limit)
