@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 import torchvision
-from onnxruntime import InferenceSession, SessionOptions, quantization
+from onnxruntime import InferenceSession, SessionOptions
 
 import opgraft
 from opgraft._pictures.running import picture_as_input
@@ -46,6 +46,8 @@ def _pictures() -> list[Path]:
 
 def _by_hand(model: torch.nn.Module, samples: list[Arrays], folder: Path) -> Runs:
     """The stock export, with the settings that ONNX Runtime advises for its CPU provider."""
+    from onnxruntime import quantization
+
     ((name, example),) = samples[0].items()
     stock, path = folder / "stock.onnx", folder / "by-hand.onnx"
     example = torch.from_numpy(example)

@@ -20,7 +20,7 @@ from .pictures import (
 Parsed = TypeVar("Parsed")
 
 
-def parsed(make: Callable[..., Parsed], text: str, origin: object) -> Parsed:
+def _parsed(make: Callable[..., Parsed], text: str, origin: object) -> Parsed:
     try:
         if not isinstance(fields := json.loads(text), dict):
             raise InputError("expected a JSON object")
@@ -36,23 +36,22 @@ def _preparation(resize: Any = None, **fields: Any) -> Preparation:
 
 
 def parse_preparation(text: str, origin: object) -> Preparation:
-    return parsed(_preparation, text, origin)
+    return _parsed(_preparation, text, origin)
 
 
-@functools.lru_cache(64)  # as every frame of a video asks again
-def _recorded(make: Callable[..., Any], key: str, text: str) -> Any:
-    return parsed(make, text, f"the model's {key}")
+_remembered = functools.lru_cache(64)(_parsed)  # as every frame of a video asks again
+
+
+def recorded(make: Callable[..., Parsed], metadata: Mapping[str, str], key: str) -> Parsed | None:
+    return _remembered(make, metadata[key], f"the model's {key}") if key in metadata else None
 
 
 def postprocessing_in(metadata: Mapping[str, str]) -> Postprocessing:
-    found: Postprocessing = _recorded(
-        Postprocessing, POSTPROCESSING, metadata.get(POSTPROCESSING, "{}")
-    )
-    return found
+    return recorded(Postprocessing, metadata, POSTPROCESSING) or Postprocessing()
 
 
 def frames_in(metadata: Mapping[str, str]) -> Frames | None:
-    return _recorded(Frames, FRAMES, metadata[FRAMES]) if FRAMES in metadata else None
+    return recorded(Frames, metadata, FRAMES)
 
 
 def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
@@ -68,11 +67,7 @@ def preparation_in(metadata: Mapping[str, str]) -> Preparation | None:
         >>> runtime.preparation_in(opgraft.load("detector.onnx").metadata).channels
         'rgb'
     """
-    return (
-        _recorded(_preparation, PREPARATION, metadata[PREPARATION])
-        if PREPARATION in metadata
-        else None
-    )
+    return recorded(_preparation, metadata, PREPARATION)
 
 
 def class_names_in(metadata: Mapping[str, str]) -> list[str] | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._core.errors import InputError
-from .recorded import parsed
+from .recorded import recorded
 
 # Metadata: a JSON object with the fields of `ScanRecipe`.
 SCAN = "ai.opgraft.scan"
@@ -59,4 +59,4 @@ class ScanRecipe:
 
 
 def scan_recipe_in(metadata: Mapping[str, str]) -> ScanRecipe | None:
-    return parsed(ScanRecipe, metadata[SCAN], f"the model's {SCAN}") if SCAN in metadata else None
+    return recorded(ScanRecipe, metadata, SCAN)
