@@ -93,8 +93,9 @@ def _enliven(model: Any, images: Tensor) -> None:
     def rescale(layer: Any, inputs: Any, output: Tensor) -> Tensor:
         hooks.pop(layer).remove()
         spread = output.square().mean().sqrt().clamp(min=1e-3) / gains[layer]
-        for parameter in layer.parameters(recurse=False):
-            parameter /= spread
+        # A convolution that standardises its weights, as in DetectoRS, has its scale in a buffer.
+        for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+            tensor /= spread
         return output / spread
 
     for name, module in model.named_modules():
