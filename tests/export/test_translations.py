@@ -45,7 +45,10 @@ def fold(x):
 
 # By operator: a call, and a function from a size to its input.
 CASES = {
-    "adaptive_avg_pool1d": (lambda x: functional.adaptive_avg_pool1d(x[:, 0], 3), images),
+    "adaptive_avg_pool1d": (
+        lambda x: torch.ops.aten.adaptive_avg_pool1d.default(x[:, 0], [3]),
+        images,
+    ),
     "adaptive_avg_pool2d": (lambda x: functional.adaptive_avg_pool2d(x, (3, 6)), images),
     "adaptive_avg_pool3d": (lambda x: functional.adaptive_avg_pool3d(x, (2, None, 3)), images),
     "adaptive_max_pool1d": (lambda x: functional.adaptive_max_pool1d(x[:, 0], 3, True), ties),
@@ -55,7 +58,6 @@ CASES = {
     "avg_pool3d": (lambda x: functional.avg_pool3d(x, (2, 2, 3), divisor_override=5), images),
     "_upsample_bilinear2d_aa": (resized("bilinear", scale_factor=(0.7, 1.3)), images),
     "_upsample_bicubic2d_aa": (resized("bicubic", size=(3, 20), align_corners=True), images),
-    "chunk": (lambda x: torch.cat([x, -x], 2).chunk(2, 2), images),
     "roll": (lambda x: x.roll((x.shape[2] // 2, -1), (2, 3)), images),
     "pad": (lambda x: functional.pad(x[..., :4], (-4, 5, 1, -1), "replicate"), images),
     "fft_fftshift": (lambda x: fft.fftshift(fft.fft2(x), (2, 3)).abs(), images),
@@ -83,7 +85,7 @@ CASES = {
     "sort": (lambda x: x.sort(stable=True, descending=True), ties),
     "argsort": (lambda x: x.argsort(stable=True, dim=2), ties),
     "searchsorted": (lambda x: torch.searchsorted(x.sort()[0], x, right=True), ties),
-    "bucketize": (lambda x: torch.bucketize(x, torch.tensor([0.0, 2, 2, 2.5])), ties),
+    "bucketize": (lambda x: torch.bucketize(x, x[0, 0, 0].sort()[0]), ties),
     "isin": (lambda x: torch.isin(x, x[0, 0, 0] * 2), ties),
     "kthvalue": (lambda x: x.kthvalue(2, 2), images),
     "median": (lambda x: (x.median(2)[0].nan_to_num(9), x.nan_to_num().median()), gaps),
@@ -112,6 +114,8 @@ OTHERS = {
         images,
     ),
     "a line by area": (lambda x: functional.interpolate(x[0], None, 1.7, "area"), images),
+    "chunk": (lambda x: torch.cat([x, -x], 2).chunk(2, 2), images),
+    "a line": (lambda x: functional.adaptive_avg_pool1d(x[:, 0], 3), images),
     "half a line": (lambda x: functional.adaptive_avg_pool1d(x[0], x.shape[3] // 2), images),
     "the power of 0": (lambda x: linalg.matrix_power(x, 0), matrices),
     "antialias": (resized("bicubic", size=(3, 5)), images),

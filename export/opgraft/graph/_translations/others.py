@@ -37,15 +37,8 @@ def _split(tensor: Tensor, size: int, dim: int = 0) -> Any:
     return pieces if type(size) is int else _pieces(tensor, [size] * len(pieces), dim)
 
 
-def _chunk(tensor: Tensor, chunks: int, dim: int = 0) -> Any:
-    if type(length := tensor.shape[dim]) is int:
-        return aten.chunk.default(tensor, chunks, dim)
-    return _pieces(tensor, [(length + chunks - 1) // chunks] * chunks, dim)
-
-
 SPELLINGS = {
     aten.split.Tensor: _split,
-    aten.chunk.default: _chunk,
     aten.arange.start: _arange,
     aten.arange.start_step: _arange,
     aten._is_all_true.default: aten.all.default,  # from torch._check_tensor_all
