@@ -65,3 +65,41 @@ def test_a_branch_behind_another_is_checked(tmp_path):
 
     with pytest.raises(opgraft.VerificationError, match="branches on a dynamic size"):
         export(function, 2, tmp_path)
+
+
+def in_batches(x):
+    return torch.cat([each * 2 for each in x.split(16)])
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [
+        (in_batches, 1),
+        (in_batches, 20),
+        (lambda x: torch.cat(x.unsafe_split(16)), 2),
+        (lambda x: torch.cat(x.chunk(4)[::-1]), 5),
+        (lambda x: torch.cat(x[: x.shape[0] // 4].tensor_split(2)[::-1]), 16),
+        (torch.autocast("cpu", enabled=False)(in_batches), 2),
+    ],
+)
+def test_a_split_into_other_pieces_at_another_size_is_refused(function, rows, tmp_path):
+    with pytest.raises(opgraft.VerificationError, match=r"common\.py:\d+ splits a dynamic"):
+        export(function, rows, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("function", "dim"),
+    [
+        (in_batches, torch.export.Dim("n", min=1, max=16)),
+        (in_batches, torch.export.Dim.DYNAMIC(max=16)),
+        (lambda x: torch.cat([x, -x]).chunk(2)[1], "n"),
+        (lambda x: torch.cat([x, -x]).split(x.shape[0])[1], "n"),
+        (lambda x: x.split(16)[0], "n"),
+        (lambda x: x.chunk(3, 1)[2], "n"),
+    ],
+)
+def test_a_split_that_holds_at_every_size_passes(function, dim, tmp_path):
+    runner = opgraft.load(export(function, 2, tmp_path, (({0: dim},),)).path)
+    for x in (torch.randn(rows, 3) for rows in (1, 16)):
+        assert runner.run({"inputs_0": x.numpy()})["output"].tolist() == function(x).tolist()

@@ -73,7 +73,7 @@ def __getattr__(name: str) -> Any:
     return _resolve(_INTERNALS[name])
 
 
-def expression(size: torch.SymInt) -> Any:
+def expression(size: torch.SymInt | torch.SymBool) -> Any:
     """As sympy has it."""
     return _read(size, "node.expr")
 

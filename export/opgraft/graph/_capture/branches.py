@@ -1,18 +1,28 @@
 """The conditions on dynamic sizes that the model's own Python tested while it was captured.
 
 A graph holds only the side that the example took, and a file does not enforce the condition.
+Splitting a dynamic axis is such a test too, as the graph holds the example's number of pieces.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from ..._torch.internals import expression, guards_of, tree_leaves
-from .places import is_the_users
+from ..._matching.fx.nodes import arguments, value
+from ..._torch.internals import example_size, expression, guards_of, tree_leaves
+from .places import is_the_users, place_of
+
+aten = torch.ops.aten
+_SPLITS = (
+    aten.split.Tensor,
+    aten.unsafe_split.Tensor,
+    aten.chunk.default,
+    aten.tensor_split.sections,
+)
 
 
 @dataclass(frozen=True)
@@ -24,16 +34,42 @@ class Branch:
     line: str
     declared: range
     """Sizes that the user is known to allow."""
+    splits: bool = False
 
     def advice(self) -> str:
+        if self.splits:
+            return (
+                f"the code at {self.line} splits a dynamic axis, and a file holds only the "
+                "example's pieces; bound that size, as with torch.export.Dim.DYNAMIC(max=...)"
+            )
         return (
             f"the code at {self.line} branches on a dynamic size, and a file holds only the "
             "example's side; keep that size to one side with torch.export.Dim, or use torch.cond"
         )
 
 
+def _has_the_same_pieces(node: torch.fx.Node) -> Any:
+    """As the example has. It is a plain bool for a fixed axis."""
+    given = torch.fx.map_arg(arguments(node), value)
+    length, count = value(node.all_input_nodes[0]).shape[given["dim"]], len(value(node))
+    if isinstance(length, int):
+        return True
+    if node.target is aten.tensor_split.sections:  # whose first pieces take the remainder
+        return length % count == (example_size(length) or 0) % count
+    size = (length - 1) // given["chunks"] + 1 if "chunks" in given else given["split_size"]
+    return (length + size - 1) // size == count
+
+
+def _splits_in(program: ExportedProgram, declared: range) -> Iterator[Branch]:
+    graphs = (each.graph for each in program.graph_module.modules() if hasattr(each, "graph"))
+    for node in (node for graph in graphs for node in graph.nodes if node.target in _SPLITS):
+        if isinstance(same := _has_the_same_pieces(node), torch.SymBool):
+            condition, place = expression(same), place_of(node)
+            yield Branch(condition, f"{place.file}:{place.line}", declared, splits=True)
+
+
 def branches_in(program: ExportedProgram, dynamic_shapes: Any) -> tuple[Branch, ...]:
-    """Those in the user's code. torch's own only choose between forms with the same result."""
+    """The user's own, and the splits. torch's others choose between forms with the same result."""
     if not dynamic_shapes:
         return ()
     # torch applies the bounds of Dim.DYNAMIC(min=, max=) only afterwards, and not by symbol.
@@ -41,11 +77,13 @@ def branches_in(program: ExportedProgram, dynamic_shapes: Any) -> tuple[Branch, 
     hints = [each for each in specs if isinstance(each, type(torch.export.Dim.DYNAMIC))]
     least = max([1, *(each.min for each in hints if each.min)])
     most = min([sys.maxsize, *(each.max for each in hints if each.max)])
-    found = []
-    for condition, frame in guards_of(program):
+    declared, guards, found = range(least, most + 1), guards_of(program), []
+    for condition, frame in guards:
         if is_the_users(frame.filename):
-            line = f"{frame.filename}:{frame.lineno}"
-            found.append(Branch(condition, line, range(least, most + 1)))
+            found.append(Branch(condition, f"{frame.filename}:{frame.lineno}", declared))
+    # Where the range of a named Dim settles a split, torch has not had to test that size.
+    tested = {symbol for condition, _ in guards for symbol in condition.free_symbols}
+    found += [each for each in _splits_in(program, declared) if each.condition.has(*tested)]
     return tuple(found)
 
 

@@ -86,7 +86,11 @@ def place_of_node(error: BaseException) -> Place:
         for frame, _ in traceback.walk_tb(cause.__traceback__)
         if isinstance(value := frame.f_locals.get("node"), torch.fx.Node)
     ]
-    meta = nodes[-1].meta if nodes else {}
+    return place_of(nodes[-1]) if nodes else Place()
+
+
+def place_of(node: torch.fx.Node) -> Place:
+    meta = node.meta
     modules = [*meta.get("nn_module_stack", {}).values()]
     module = _title(modules[-1][0], str(modules[-1][1]).split(".")[-1]) if modules else "the model"
     lines = re.findall(r'File "(.+)", line (\d+)', meta.get("stack_trace") or "")
