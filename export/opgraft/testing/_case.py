@@ -157,6 +157,10 @@ class Operator:
         self.bad_cases.append(Case(self, name, make, self.defaults | attrs, message=message))
 
 
+def _widened(inputs: Inputs) -> list[Any]:
+    return [t if t is None else t.to(_WIDEST.get(t.dtype, t.dtype)) for t in inputs]
+
+
 @dataclass(eq=False)
 class Case:
     """One set of inputs and attributes for an operator."""
@@ -218,12 +222,13 @@ class Case:
 
     def expected(self, inputs: Inputs) -> list[Tensor]:
         op = self.op
-        wide = [t if t is None else t.to(_WIDEST.get(t.dtype, t.dtype)) for t in inputs]
         if self.operator.reference:
-            return flat_outputs(op, self.operator.reference(*nested_inputs(op, wide), **self.attrs))
+            wide = nested_inputs(op, _widened(inputs))
+            return flat_outputs(op, self.operator.reference(*wide, **self.attrs))
         if (reference := reference_of(op)) is None:
             raise ValueError(f"{op.name} has no function in a reference.py; give its Operator one")
-        return evaluate(op, reference, self._filled(wide), self.attr_values)
+        # In this order, as the operator itself may take no wider type.
+        return evaluate(op, reference, _widened(self._filled(inputs)), self.attr_values)
 
     def check(
         self,
