@@ -178,7 +178,7 @@ def test_a_stock_export_of_a_query_detector(family, dynamo, attentions, slim, tm
     model = Model(raw_outputs, detector=subject.wrap().detector).eval()
     (images,) = subject.args
     if dynamo:
-        axes = ({0: "batch"},)
+        axes = (({0: "batch"},),)
         torch.onnx.export(model, (images,), old, input_names=["x"], dynamic_shapes=axes)
     else:
         traced(model, images, old, subject.dynamic_shapes[0], opset_version=17)

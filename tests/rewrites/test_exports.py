@@ -51,6 +51,11 @@ def masked(m, x):
     return m.conv(x) * (x[:, :1] > 0)
 
 
+def before(function):
+    """An empty output would show the check nothing."""
+    return lambda m, x: torch.cat([function(m, x[:0]), x])
+
+
 def assigned(m, x):
     y = m.even(x)
     y[(x[:, :1] > 0).repeat(1, 4, 1, 1)] = 0
@@ -82,10 +87,10 @@ CASES = {
         [X[..., None, None, None]],
         ["norm"],
     ),
-    "an empty norm": (lambda m, x: F.relu(x * m.scale + m.scale), [X[:0]], []),
+    "an empty norm": (before(lambda m, x: F.relu(x * m.scale + m.scale)), [X], []),
     "an unbatched convolution": (lambda m, x: m.conv(x) * m.scale + m.scale, [X[0]], ["norm"]),
     "string padding": (assigned, [X], MASKED),
-    "an empty masked convolution": (masked, [X[:0]], MASKED),
+    "an empty masked convolution": (before(masked), [X], MASKED),
     "a mask of a data-dependent size": (lambda m, x: masked(m, kept(x)), [X], MASKED),
     "a data-dependent number of queries": (attend_to_some, example(), ["deformable attention"]),
     "a data-dependent number of boxes": (suppress_some, detections()[:2], ["torchvision"]),
