@@ -265,7 +265,7 @@ def test_a_size_that_depends_on_data_exports_and_is_refused_by_name_on_rtx(tmp_p
     )
     assert report.nodes["OpgraftNms"] == 2
     shapes = {"x": [scene().shape] * 3}
-    with pytest.raises(opgraft.InputError, match=r"cannot build node \S+ \(NonZero\).*nms_padded"):
+    with pytest.raises(opgraft.InputError, match=r"cannot build node \S+ \(NonZero\).*--detector"):
         opgraft.build_engine(
             report.path, tmp_path / "m.engine", shapes=shapes, backend="tensorrt_rtx"
         )
